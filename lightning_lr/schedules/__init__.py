@@ -1,0 +1,1 @@
+"""Lengths, curves and ways to combine them. Nothing here has state."""

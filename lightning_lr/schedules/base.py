@@ -1,0 +1,208 @@
+"""`Schedule`: the warmup, the length and the end level that all schedules share."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any, ClassVar
+
+from lightning_lr.schedules import checks
+from lightning_lr.schedules.curves import PEAK, RISING_SHAPES, Curve, Ended, Formula, Level, WarmedUp, ramp
+from lightning_lr.schedules.lengths import WHOLE_RUN, Length, exceeds, tidy
+from lightning_lr.schedules.run import Run, Span, UnknownLengthError, missing_total
+from lightning_lr.schedules.value import Value
+
+
+class Schedule(Value):
+    """A curve over a run, relative to each parameter group's own rate. Subclass it and write `factor`.
+
+    Args:
+        warmup: How long the rise to the peak takes: 500, "500 steps", "2ep" or a percentage of the run.
+        warmup_shape: "linear", "constant", "cosine" or "exponential".
+        start_factor: Where the warmup starts, as a share of the peak.
+        start_value: Where the warmup starts, as an absolute value.
+        length: When the schedule ends and holds its value, warmup included. By default it fills the run.
+    """
+
+    _counts_from_zero: ClassVar[bool] = False  # Whether the clock runs during the warmup, as for milestones.
+
+    # For subclasses whose constructor does not call this one.
+    warmup: Length = 0
+    warmup_shape = "linear"
+    start_factor = 0.0
+    start_value: float | None = None
+    length: Length | None = None
+
+    def __init__(
+        self,
+        *,
+        warmup: Length = 0,
+        warmup_shape: str = "linear",
+        start_factor: float = 0.0,
+        start_value: float | None = None,
+        length: Length | None = None,
+    ) -> None:
+        self.warmup = tidy("warmup", warmup)
+        self.warmup_shape = checks.choice("warmup_shape", warmup_shape, RISING_SHAPES)
+        self.start_factor, self.start_value = factor_or_value("start", start_factor, start_value)
+        self.length = None if length is None else tidy("length", length)
+        if self.warmup:
+            check_geometric("warmup_shape", self.warmup_shape, "start", self._start)
+        if self.length is not None and exceeds(self.warmup, self.length):
+            raise ValueError(
+                f"warmup={self.warmup!r} is longer than length={self.length!r}. The length includes the "
+                "warmup: raise the one or lower the other."
+            )
+
+    def factor(self, step: int, total: int) -> float:
+        """The share of the peak to use at `step` of `total`, both counted from the end of the warmup.
+
+        `total` is None where the run has no known length; using it then gives an error that says so.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define factor(self, step, total).")
+
+    def values(self, total_steps: int, peak: float = 1.0, steps_per_epoch: int | None = None) -> list[float]:
+        """The value of each update in a run of `total_steps`."""
+        run = plain_run(checks.whole_number("total_steps", total_steps), steps_per_epoch)
+        peak = checks.number("peak", peak)
+        curve = resolve(self, Span.of(run, peak))
+        return [curve.values(step, [peak])[0] for step in range(run.total or 0)]
+
+    def __mul__(self, other: "Schedule") -> "Schedule":
+        from lightning_lr.schedules.combinations import Product
+
+        if not isinstance(other, Schedule):
+            return NotImplemented
+        flat = type(self) is Product and self._arguments.keys() == {"schedules"}
+        return Product([*(self._arguments["schedules"] if flat else [self]), other])
+
+    @property
+    def _start(self) -> Level:
+        return level(self.start_factor, self.start_value)
+
+    @property
+    def _is_open(self) -> bool:
+        """Whether it takes whatever room it is given."""
+        return self.length == WHOLE_RUN or (self.length is None and not self._ends_by_itself)
+
+    @property
+    def _ends_by_itself(self) -> bool:
+        return False
+
+    def _body(self, span: Span, warmup: float) -> Curve:
+        """The curve without its warmup, filling `span`."""
+        return users_curve(self.factor, span, type(self).__name__)
+
+    def _curve(self, span: Span) -> Curve:
+        warmup: float = span.ticks(self.warmup)
+        if self.warmup and span.warmup is not None:
+            warmup, span = span.warmup, replace(span, warmup=None)
+        span = span.fitted(self.length)
+        span.note_beyond(f"The end of the warmup ({warmup:g} {span.run.interval}s)", warmup)
+        if not self.warmup and self._start != Level(0.0):
+            span.notes.append(
+                f"{self!r} has no warmup, so its start_factor or start_value has no effect. Give it warmup=."
+            )
+        waits = not self._counts_from_zero
+        curve = self._body(span.after(warmup) if waits else span, warmup)
+        if warmup:
+            curve = WarmedUp(ramp(self._start, PEAK, warmup, self.warmup_shape), curve, waits=waits)
+        if self.length is None or isinstance(self, Decay) or curve.length == span.needed_room():
+            return curve
+        return Ended(curve, span.needed_room())
+
+
+class Decay(Schedule):
+    """A schedule that ends at a level of its own.
+
+    Args:
+        length: When the schedule ends and holds its value, warmup included. By default it fills the run.
+        end_factor: Where it ends, as a share of the peak.
+        end_value: Where it ends, as an absolute value.
+    """
+
+    def __init__(
+        self,
+        *,
+        length: Length = WHOLE_RUN,
+        end_factor: float = 0.0,
+        end_value: float | None = None,
+        **shared: Any,
+    ) -> None:
+        super().__init__(length=tidy("length", length), **shared)
+        self.end_factor, self.end_value = factor_or_value("end", end_factor, end_value)
+
+    @property
+    def _end(self) -> Level:
+        return level(self.end_factor, self.end_value)
+
+
+def factor_or_value(name: str, factor: float, value: float | None, default: float = 0.0) -> tuple[float, float | None]:
+    factor = checks.number(f"{name}_factor", factor)
+    if value is not None and factor != default:
+        raise ValueError(
+            f"Both {name}_factor and {name}_value were given. Keep {name}_factor for a share of each "
+            f"group's peak, or {name}_value for an absolute value."
+        )
+    return factor, None if value is None else checks.number(f"{name}_value", value)
+
+
+def level(factor: float, value: float | None) -> Level:
+    return Level(factor) if value is None else Level(0.0, value)
+
+
+def check_geometric(argument: str, shape: str, side: str, bound: Level) -> None:
+    if shape == "exponential" and bound == Level(0.0):
+        raise ValueError(
+            f'{argument}="exponential" moves by equal ratios, so it cannot {side} at 0. '
+            f"Give {side}_factor, such as 0.01."
+        )
+
+
+def users_curve(function: Callable[[int, Any], float], span: Span, name: str) -> Curve:
+    total = None if span.room is None else max(round(span.room), 1)
+    curve = Formula(partial(_call_users, function, total), name, total)
+    curve.at(0, 1.0)  # Fail at the start rather than after the warmup.
+    return curve
+
+
+def _call_users(function: Callable[[int, Any], float], total: int | None, tick: float) -> float:
+    try:
+        factor = function(int(tick), total)
+    except TypeError as error:
+        if total is None and "NoneType" in str(error):
+            raise missing_total() from error
+        raise
+    try:
+        return float(factor)
+    except (TypeError, ValueError):
+        raise ValueError(f"The schedule gave {checks.brief(factor)} at step {tick:g}: return a number.") from None
+
+
+def plain_run(total_steps: int | None, steps_per_epoch: int | None, interval: str = "step") -> Run:
+    """A run outside a Trainer."""
+    if steps_per_epoch is None:
+        return Run.limited(total_steps, interval=interval)
+    sizes = ((0, checks.whole_number("steps_per_epoch", steps_per_epoch, at_least=1)),)
+    return Run.limited(total_steps, None, sizes, interval)
+
+
+def resolve(schedule: Schedule, span: Span) -> Curve:
+    try:
+        return schedule._curve(span)
+    except UnknownLengthError as error:
+        raise UnknownLengthError(f"{schedule!r} cannot be laid out: {error}") from error.__cause__
+
+
+def as_schedule(given: Any, name: str = "schedule") -> Schedule:
+    """A schedule from itself, its dict form, or an object that translates to one."""
+    if isinstance(given, Mapping):
+        return Schedule.from_dict(given)
+    if isinstance(given, type) and issubclass(given, Schedule):
+        raise TypeError(f"{name} is the class {given.__name__}: give an instance, {given.__name__}().")
+    schedule = given._as_schedule() if hasattr(type(given), "_as_schedule") else given
+    if not isinstance(schedule, Schedule):
+        raise TypeError(
+            f"{name}={checks.brief(given)} is not a schedule. Give one such as Cosine(warmup=100), or wrap a "
+            "function of the step and the total in Function(...)."
+        )
+    return schedule

@@ -1,0 +1,86 @@
+"""Checks of single arguments, each failing with the argument's name and the remedy."""
+
+import difflib
+import math
+import reprlib
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = _SHORT.maxother = 80
+
+
+def warn(message: str) -> None:
+    """The prefix lets users filter this library's warnings, or turn them into errors."""
+    warnings.warn(f"lightning_lr: {message}", stacklevel=2)
+
+
+def brief(value: object) -> str:
+    try:
+        return _SHORT.repr(value)
+    except ValueError:  # Python refuses to print an integer of thousands of digits.
+        return "a huge number"
+
+
+def suggestion(typed: object, known: Iterable[str]) -> str:
+    nearest = difflib.get_close_matches(str(typed)[:80], list(known), n=1)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""
+
+
+def number(name: str, value: Any, *, above: float | None = None, at_most: float = math.inf) -> float:
+    """A finite number, 0 or more. Text is read too, since YAML leaves `1e-4` as text."""
+    try:
+        result = math.nan if isinstance(value, bool) else float(value)
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        result = math.nan
+    high_enough = result >= 0 if above is None else result > above
+    if not (math.isfinite(result) and high_enough and result <= at_most):
+        lower = "of 0 or more" if above is None else f"above {above:g}"
+        upper = f" and at most {at_most:g}" if at_most < math.inf else ""
+        raise ValueError(f"{name}={brief(value)} is not valid: give a finite number {lower}{upper}.")
+    return result
+
+
+def whole_number(name: str, value: Any, *, at_least: int = 0) -> int:
+    try:
+        result = number(name, value)
+    except ValueError:
+        result = -1.0
+    if result < at_least or not result.is_integer():
+        raise ValueError(f"{name}={brief(value)} is not valid: give a whole number of {at_least} or more.")
+    return value if isinstance(value, int) else int(result)
+
+
+def choice(name: str, value: object, options: Iterable[str]) -> str:
+    known = list(options)
+    typed = value.strip().lower() if isinstance(value, str) else value
+    if typed not in known:
+        listed = ", ".join(map(repr, known))
+        raise ValueError(f"{name}={brief(value)} is not valid: choose from {listed}.{suggestion(typed, known)}")
+    return str(typed)
+
+
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError(f"{name}={brief(value)} is not valid: give True or False.")
+    return value
+
+
+def items(name: str, value: Any, example: str) -> list[Any]:
+    """A non-empty list, from anything with a length that is not text."""
+    if isinstance(value, str | bytes | dict) or not hasattr(value, "__len__") or len(value) == 0:
+        raise ValueError(f"{name}={brief(value)} is not valid: give a list such as {example}.")
+    check_size(name, len(value))
+    return list(value)
+
+
+MAX_SIZE = 10_000
+
+
+def check_size(name: str, size: int) -> None:
+    if size > MAX_SIZE:
+        raise ValueError(
+            f"{name} has more than {MAX_SIZE:,} entries, which is the limit. "
+            "Use Repeat or Function for so long a pattern."
+        )

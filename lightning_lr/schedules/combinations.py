@@ -1,0 +1,227 @@
+"""Schedules made of other schedules."""
+
+import hashlib
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import accumulate
+from statistics import NormalDist
+from typing import Any
+
+from lightning_lr.schedules import checks
+from lightning_lr.schedules.base import Schedule, as_schedule
+from lightning_lr.schedules.curves import Curve, Factor, InPeak, Scaled, Segments
+from lightning_lr.schedules.cycles import Cycles, LowerPeak
+from lightning_lr.schedules.lengths import Length, exceeds, tidy
+from lightning_lr.schedules.run import Span
+
+_NORMAL = NormalDist()
+
+
+def _parts(schedules: Sequence[Schedule]) -> tuple[Schedule, ...]:
+    given = checks.items("schedules", schedules, "[Constant(length=100), Cosine()]")
+    return tuple(as_schedule(part, f"schedules[{index}]") for index, part in enumerate(given))
+
+
+class Chain(Schedule):
+    """Schedules one after another, each on its own clock and relative to the same peak.
+
+    >>> from lightning_lr import Constant, Linear
+    >>> Chain([Constant(warmup=2, length=3), Linear()]).values(5)
+    [0.0, 0.5, 1.0, 1.0, 0.5]
+
+    Args:
+        schedules: The parts. One may leave its length open, and takes the rest.
+    """
+
+    def __init__(self, schedules: Sequence[Schedule], **shared: Any) -> None:
+        super().__init__(**shared)
+        self.schedules = _parts(schedules)
+        unbounded = [repr(part) for part in self.schedules if part._is_open]
+        if len(unbounded) > 1:
+            raise ValueError(
+                f"Only one part of a Chain may leave its length open, but {unbounded[0]} and {unbounded[1]} "
+                "both do. Give all but one a length=."
+            )
+
+    @property
+    def _ends_by_itself(self) -> bool:
+        return not any(part._is_open for part in self.schedules)
+
+    def _body(self, span: Span, warmup: float) -> Curve:
+        curves: list[Curve] = []
+        lengths: list[float] = []
+        for index, part in enumerate(self.schedules):
+            rest, later = span.after(sum(lengths)), self.schedules[index + 1 :]
+            if part._is_open and later:
+                closing = [last._curve(replace(rest.near_end(), room=None)) for last in later]
+                room = max(rest.needed_room() - sum(curve.length or 0 for curve in closing), 0)
+                curves += [part._curve(replace(rest, room=room)), *closing]
+                lengths += [room, *(curve.length or 0 for curve in closing)]
+                break
+            curves.append(part._curve(rest))
+            lengths.append(curves[-1].length or 0)
+        # Each percentage may have been rounded up by half a tick.
+        span.note_beyond("The end of the Chain", sum(lengths) - len(lengths) // 2)
+        return Segments(list(zip(accumulate([0, *lengths[:-1]]), curves, strict=True)))
+
+
+class Repeat(Schedule):
+    """A schedule again and again. Each cycle is a whole run to it, with its own warmup and percentages.
+
+    >>> from lightning_lr import Linear
+    >>> Repeat(Linear(warmup=1), period=3).values(6)
+    [0.0, 1.0, 0.5, 0.0, 1.0, 0.5]
+
+    Args:
+        schedule: What to repeat.
+        period: The length of the first cycle. By default the schedule's own, or else a share of the run.
+        period_growth: Each cycle is this many times as long as the one before.
+        peak_decay: Each cycle's peak is this share of the one before.
+        cycles: How many there are before the end value is held. By default there is no limit.
+    """
+
+    def __init__(
+        self,
+        schedule: Schedule,
+        period: Length | None = None,
+        period_growth: float = 1.0,
+        peak_decay: float = 1.0,
+        cycles: int | None = None,
+        **shared: Any,
+    ) -> None:
+        super().__init__(**shared)
+        self.schedule = as_schedule(schedule)
+        self.period = None if period is None else tidy("period", period, positive=True)
+        self.period_growth = checks.number("period_growth", period_growth, above=0, at_most=1000)
+        self.peak_decay = checks.number("peak_decay", peak_decay, above=0, at_most=1)
+        self.cycles = None if cycles is None else checks.whole_number("cycles", cycles, at_least=1)
+        if self._shares_the_run and self.cycles is None:
+            raise ValueError("A cycle needs a length: give period=, or cycles= to divide the run.")
+        if self.period is None and self.schedule.length == 0:
+            raise ValueError(f"{self.schedule!r} is empty, so it cannot be repeated: give it a length above 0.")
+
+    @property
+    def _shares_the_run(self) -> bool:
+        return self.period is None and self.schedule._is_open
+
+    @property
+    def _ends_by_itself(self) -> bool:
+        return self.cycles is not None and not self._shares_the_run
+
+    def _body(self, span: Span, warmup: float) -> Curve:
+        span = replace(span, warmup=None)
+        inner, fixed, period = self.schedule, None, 0.0
+        if self.period is not None:
+            period = span.ticks(self.period)
+        elif self._shares_the_run:
+            growth, cycles = self.period_growth, self.cycles or 1
+            share = 1 / cycles if growth == 1 else (growth - 1) / math.expm1(min(cycles * math.log(growth), 700))
+            period = span.needed_room() * share
+        elif inner.length is not None:
+            period, inner = span.ticks(inner.length), _filling_its_room(inner)
+        else:
+            fixed = inner._curve(replace(span, room=None))
+            period = fixed.length or 0
+        period = max(period, 1)
+        if fixed is None:
+            inner._curve(replace(span, whole=period, room=period))  # For its notes, which cycles would repeat.
+        return Cycles(partial(self._cycle, inner, fixed, span), period, self.period_growth, self.cycles)
+
+    def _cycle(self, inner: Schedule, fixed: Curve | None, span: Span, index: int, ticks: float) -> Curve:
+        curve = fixed or inner._curve(replace(span, whole=ticks, room=ticks, notes=[]))
+        return curve if self.peak_decay == 1 else LowerPeak(curve, self.peak_decay**index)
+
+
+def _filling_its_room(schedule: Schedule) -> Schedule:
+    """The schedule without its `length`, so that it stretches with a growing cycle."""
+    if "length" not in schedule._arguments:
+        return schedule
+    arguments: dict[str, Any] = schedule._arguments | {"length": "100%"}
+    return type(schedule)(**arguments)
+
+
+class Product(Schedule):
+    """Schedules multiplied together. `a * b` builds one.
+
+    >>> from lightning_lr import Linear, MultiStep
+    >>> (Linear() * MultiStep([2], gamma=0.5)).values(4)
+    [1.0, 0.75, 0.25, 0.125]
+
+    Args:
+        schedules: The factors. At most one may have an absolute start or end value.
+    """
+
+    def __init__(self, schedules: Sequence[Schedule], **shared: Any) -> None:
+        super().__init__(**shared)
+        self.schedules = _parts(schedules)
+
+    @property
+    def _ends_by_itself(self) -> bool:
+        return not any(part._is_open for part in self.schedules)
+
+    def _body(self, span: Span, warmup: float) -> Curve:
+        first, *others = sorted((part._curve(span) for part in self.schedules), key=lambda c: -c.in_peak)
+        if others and others[0].in_peak is not InPeak.PROPORTIONAL:
+            raise ValueError(
+                f"Two factors of {self!r} have absolute values, whose product is not a rate. "
+                "Use start_factor and end_factor in all but one."
+            )
+        return Scaled(first, others)
+
+
+class Noisy(Schedule):
+    """A schedule times `1 + z`, where `z` is normal noise that depends only on the seed and the step.
+
+    >>> from lightning_lr import Constant
+    >>> all(0.9 <= value <= 1.1 for value in Noisy(Constant(), bound=0.1).values(100))
+    True
+
+    Args:
+        schedule: What to add noise to. Once that has ended, so has the noise.
+        std: The standard deviation of `z` before it is bounded.
+        bound: `z` stays within plus and minus this, which is at most 1.
+        seed: Different seeds give unrelated noise.
+        since: Where the noise starts.
+        until: Where the noise stops.
+    """
+
+    def __init__(
+        self,
+        schedule: Schedule,
+        std: float = 0.1,
+        bound: float = 0.5,
+        seed: int = 0,
+        since: Length = 0,
+        until: Length | None = None,
+        **shared: Any,
+    ) -> None:
+        super().__init__(**shared)
+        self.schedule = as_schedule(schedule)
+        self.std = checks.number("std", std)
+        self.bound = checks.number("bound", bound, above=0, at_most=1)
+        self.seed = checks.whole_number("seed", seed)
+        self.since = tidy("since", since)
+        self.until = None if until is None else tidy("until", until)
+        if self.until is not None and exceeds(self.since, self.until):
+            raise ValueError(f"since={self.since!r} lies after until={self.until!r}: swap them.")
+
+    @property
+    def _ends_by_itself(self) -> bool:
+        return not self.schedule._is_open
+
+    def _body(self, span: Span, warmup: float) -> Curve:
+        curve = self.schedule._curve(span)
+        ends = [curve.length, None if self.until is None else span.ticks(self.until)]
+        until = min((end for end in ends if end is not None), default=math.inf)
+        return Scaled(curve, [Factor(partial(self._noise, span.ticks(self.since), until))])
+
+    def _noise(self, since: float, until: float, tick: float) -> float:
+        if self.std == 0 or not since <= tick < until:
+            return 1.0
+        digest = hashlib.blake2b(f"{self.seed}/{int(tick)}".encode(), digest_size=6).digest()
+        uniform = (int.from_bytes(digest, "big") + 0.5) / 2**48
+        # Inverting the distribution between the bounds takes one draw, however narrow they are.
+        tail = _NORMAL.cdf(-self.bound / self.std)
+        return max(1 + self.std * _NORMAL.inv_cdf(tail + uniform * (1 - 2 * tail)), 1 - self.bound)

@@ -1,0 +1,190 @@
+"""Schedules that hold the peak or fall from it once. `x` is the share of the decay gone by."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from lightning_lr.schedules import checks, functions
+from lightning_lr.schedules.base import Decay, Schedule, check_geometric, users_curve
+from lightning_lr.schedules.curves import (
+    FALLING_SHAPES,
+    PEAK,
+    Curve,
+    Formula,
+    Hold,
+    Ramp,
+    Segments,
+    polynomial,
+    ramp,
+)
+from lightning_lr.schedules.lengths import Length, exceeds, tidy
+from lightning_lr.schedules.run import Span
+
+
+class Constant(Schedule):
+    """The peak, after any warmup.
+
+    >>> Constant(warmup=2).values(4)
+    [0.0, 0.5, 1.0, 1.0]
+    """
+
+    def _body(self, span: Span, warmup: float) -> Curve:
+        return Hold(PEAK)
+
+
+class Linear(Decay):
+    """A straight line from the peak to the end: `1 - x`.
+
+    >>> Linear().values(4)
+    [1.0, 0.75, 0.5, 0.25]
+    """
+
+    def _body(self, span: Span, warmup: float) -> Curve:
+        return ramp(PEAK, self._end, span.needed_room(), "linear")
+
+
+class Cosine(Decay):
+    """Half a cosine from the peak to the end: `(1 + cos(pi x)) / 2`.
+
+    >>> [round(value, 2) for value in Cosine(warmup=1).values(5)]
+    [0.0, 1.0, 0.85, 0.5, 0.15]
+    """
+
+    def _body(self, span: Span, warmup: float) -> Curve:
+        return ramp(PEAK, self._end, span.needed_room(), "cosine")
+
+
+class Polynomial(Decay):
+    """From the peak to the end as `(1 - x) ** power`.
+
+    >>> Polynomial(2).values(4)
+    [1.0, 0.5625, 0.25, 0.0625]
+
+    Args:
+        power: 1 is a straight line; more falls sooner.
+    """
+
+    def __init__(self, power: float = 1.0, **shared: Any) -> None:
+        super().__init__(**shared)
+        self.power = checks.number("power", power, above=0)
+
+    def _body(self, span: Span, warmup: float) -> Curve:
+        return Ramp(PEAK, self._end, span.needed_room(), partial(polynomial, self.power), "polynomial")
+
+
+class WSD(Decay):
+    """Warmup, a stable stretch at the peak, then a decay.
+
+    >>> WSD(decay=2, decay_shape="linear", warmup=1).values(5)
+    [0.0, 1.0, 1.0, 1.0, 0.5]
+
+    Args:
+        decay: The length of the closing decay.
+        decay_shape: "1-sqrt", "linear", "cosine" or "exponential".
+    """
+
+    def __init__(self, decay: Length = "20%", decay_shape: str = "1-sqrt", **shared: Any) -> None:
+        super().__init__(**shared)
+        self.decay = tidy("decay", decay)
+        self.decay_shape = checks.choice("decay_shape", decay_shape, FALLING_SHAPES)
+        check_geometric("decay_shape", self.decay_shape, "end", self._end)
+        if self.length and exceeds(self.decay, self.length):
+            raise ValueError(f"decay={self.decay!r} is longer than length={self.length!r}: shorten the decay.")
+
+    def _body(self, span: Span, warmup: float) -> Curve:
+        room, wanted = span.needed_room(), span.near_end().ticks(self.decay)
+        if wanted > room:
+            span.notes.append(
+                f"decay={self.decay!r} does not fit after the warmup, and is cut to {room:g} "
+                f"{span.run.interval}s. Shorten the decay or the warmup."
+            )
+        decay = ramp(PEAK, self._end, min(wanted, room), self.decay_shape, f"{self.decay_shape} decay")
+        return Segments([(0, Hold(PEAK, "stable")), (room - decay.length, decay)])
+
+
+class Exponential(Schedule):
+    """A smooth fall: `gamma ** (t / every)`, with `t` counted from the end of the warmup.
+
+    >>> Exponential(0.25, every=2).values(4)
+    [1.0, 0.5, 0.25, 0.125]
+
+    Args:
+        gamma: The factor that applies over each stretch.
+        every: The length of that stretch.
+    """
+
+    def __init__(self, gamma: float, every: Length = 1, **shared: Any) -> None:
+        super().__init__(**shared)
+        self.gamma = checks.number("gamma", gamma, above=0)
+        self.every = tidy("every", every, positive=True)
+
+    def _body(self, span: Span, warmup: float) -> Curve:
+        return Formula(partial(geometric, self.gamma, max(span.ticks(self.every), 1)), "exponential")
+
+
+def geometric(gamma: float, every: float, tick: float) -> float:
+    return math.pow(gamma, tick / every)
+
+
+class InversePower(Schedule):
+    """A fall with no end: `(1 + t / timescale) ** -power`, with `t` counted from the end of the warmup.
+
+    >>> InversePower(1, timescale=1).values(2)
+    [1.0, 0.5]
+
+    Args:
+        power: 1 is inverse time; 0.5 is the inverse square root.
+        timescale: By default the warmup's length, and 1 where there is no warmup.
+    """
+
+    def __init__(self, power: float, timescale: Length | None = None, **shared: Any) -> None:
+        super().__init__(**shared)
+        self.power = checks.number("power", power, above=0)
+        self.timescale = None if timescale is None else tidy("timescale", timescale, positive=True)
+
+    def _body(self, span: Span, warmup: float) -> Curve:
+        timescale = max(warmup if self.timescale is None else span.ticks(self.timescale), 1)
+        return Formula(partial(self._fall, timescale), "inverse power")
+
+    def _fall(self, timescale: float, tick: float) -> float:
+        return math.pow(1 + tick / timescale, -self.power)
+
+
+class InverseSqrt(Schedule):
+    """`InversePower` with a power of 0.5. With a warmup `W` it is the Noam schedule, `sqrt(W / step)`.
+
+    >>> InverseSqrt(warmup=1).values(5)[-1]
+    0.5
+
+    Args:
+        timescale: By default the warmup's length, and 1 where there is no warmup.
+    """
+
+    def __init__(self, timescale: Length | None = None, **shared: Any) -> None:
+        super().__init__(**shared)
+        self._general = InversePower(0.5, timescale)
+        self.timescale = self._general.timescale
+
+    def _body(self, span: Span, warmup: float) -> Curve:
+        return self._general._body(span, warmup)
+
+
+class Function(Schedule):
+    """Your own function, called as `Schedule.factor` is.
+
+    >>> Function(lambda step, total: 1 - step / total).values(2)
+    [1.0, 0.5]
+
+    Args:
+        function: Takes the step and the total, and returns a share of the peak.
+    """
+
+    def __init__(self, function: Callable[..., float], **shared: Any) -> None:
+        super().__init__(**shared)
+        if not isinstance(function, str) and not callable(function):
+            raise TypeError(f"function={checks.brief(function)} cannot be called: give f(step, total).")
+        self.function = functions.remember(function)
+
+    def _body(self, span: Span, warmup: float) -> Curve:
+        return users_curve(self.function, span, "function")

@@ -1,0 +1,148 @@
+"""Schedules that rise again."""
+
+from functools import partial
+from typing import Any
+
+from lightning_lr.schedules import checks
+from lightning_lr.schedules.base import Decay, Schedule, factor_or_value, level
+from lightning_lr.schedules.combinations import Repeat
+from lightning_lr.schedules.curves import PEAK, Curve, Factor, Level, Scaled, Segments, ramp
+from lightning_lr.schedules.cycles import Cycles
+from lightning_lr.schedules.decays import Cosine, geometric
+from lightning_lr.schedules.lengths import Length, tidy
+from lightning_lr.schedules.run import Span
+
+_BASE_FACTOR = 0.04  # As torch's OneCycleLR: 1 / div_factor, and that over final_div_factor.
+_END_FACTOR = 4e-6
+
+
+class CosineRestarts(Schedule):
+    """Cosine decays that restart from the peak: `Repeat(Cosine())`, after one warmup.
+
+    >>> [round(value, 2) for value in CosineRestarts(2, peak_decay=0.5).values(4)]
+    [1.0, 0.5, 0.5, 0.25]
+
+    Args:
+        period: The length of the first cycle. Without it, the cycles share the run.
+        period_growth: Each cycle is this many times as long as the one before.
+        peak_decay: Each cycle's peak is this share of the one before.
+        cycles: How many there are before the end value is held. By default there is no limit.
+        end_factor: Where each cycle ends, as a share of its peak.
+        end_value: Where each cycle ends, as an absolute value.
+    """
+
+    def __init__(
+        self,
+        period: Length | None = None,
+        period_growth: float = 1.0,
+        peak_decay: float = 1.0,
+        cycles: int | None = None,
+        *,
+        end_factor: float = 0.0,
+        end_value: float | None = None,
+        **shared: Any,
+    ) -> None:
+        super().__init__(**shared)
+        cosine = Cosine(end_factor=end_factor, end_value=end_value)
+        self._repeat = repeat = Repeat(cosine, period, period_growth, peak_decay, cycles)
+        self.end_factor, self.end_value = cosine.end_factor, cosine.end_value
+        self.period, self.period_growth = repeat.period, repeat.period_growth
+        self.peak_decay, self.cycles = repeat.peak_decay, repeat.cycles
+
+    @property
+    def _ends_by_itself(self) -> bool:
+        return self._repeat._ends_by_itself
+
+    def _body(self, span: Span, warmup: float) -> Curve:
+        return self._repeat._body(span, warmup)
+
+
+class OneCycle(Decay):
+    """One rise and one fall, as torch's `OneCycleLR`: the last update of each phase is at its target.
+
+    >>> OneCycle(3, base_factor=0.5, end_factor=0.0, shape="linear").values(5)
+    [0.5, 0.75, 1.0, 0.5, 0.0]
+
+    Args:
+        rise: The length of the rise from the base to the peak.
+        shape: "cosine" or "linear".
+        three_phase: Return to the base as fast as it rose, then fall to the end.
+        base_factor: Where the rise starts, as a share of the peak.
+        end_factor: Where it ends, as a share of the peak.
+        end_value: Where it ends, as an absolute value.
+    """
+
+    def __init__(
+        self,
+        rise: Length = "30%",
+        *,
+        shape: str = "cosine",
+        three_phase: bool = False,
+        base_factor: float = _BASE_FACTOR,
+        end_factor: float = _END_FACTOR,
+        end_value: float | None = None,
+        **shared: Any,
+    ) -> None:
+        super().__init__(**shared)
+        self.rise = tidy("rise", rise, positive=True)
+        self.shape = checks.choice("shape", shape, ("cosine", "linear"))
+        self.three_phase = checks.flag("three_phase", three_phase)
+        self.base_factor = checks.number("base_factor", base_factor)
+        self.end_factor, self.end_value = factor_or_value("end", end_factor, end_value, _END_FACTOR)
+
+    def _body(self, span: Span, warmup: float) -> Curve:
+        base, rise = Level(self.base_factor), max(float(span.exact_ticks(self.rise) - 1), 0)
+        parts: list[tuple[float, Curve]] = [(0, ramp(base, PEAK, rise, self.shape, "rise"))]
+        if self.three_phase:
+            parts.append((rise, ramp(PEAK, base, rise, self.shape, "return")))
+        start, last = rise * len(parts), span.needed_room() - 1
+        span.note_beyond(f"The fall after rise={self.rise!r}", start + 1)
+        fall = ramp(base if self.three_phase else PEAK, self._end, last - start, self.shape, "fall")
+        curve = Segments([*parts, (start, fall)])
+        curve.length = max(span.needed_room(), start)
+        return curve
+
+
+class Cyclic(Schedule):
+    """Triangles between a base and the peak, as torch's `CyclicLR`.
+
+    >>> Cyclic(2, base_factor=0.5).values(5)
+    [0.5, 0.75, 1.0, 0.75, 0.5]
+
+    Args:
+        rise: The length of each rise.
+        fall: The length of each fall. By default that of the rise.
+        base_factor: The base, as a share of the peak.
+        base_value: The base, as an absolute value.
+        peak_decay: Each triangle's height is this share of the one before.
+        gamma: The height also shrinks by this factor at every step.
+    """
+
+    def __init__(
+        self,
+        rise: Length,
+        fall: Length | None = None,
+        *,
+        base_factor: float = 0.0,
+        base_value: float | None = None,
+        peak_decay: float = 1.0,
+        gamma: float = 1.0,
+        **shared: Any,
+    ) -> None:
+        super().__init__(**shared)
+        self.rise = tidy("rise", rise, positive=True)
+        self.fall = None if fall is None else tidy("fall", fall)
+        self.base_factor, self.base_value = factor_or_value("base", base_factor, base_value)
+        self.peak_decay = checks.number("peak_decay", peak_decay, above=0, at_most=1)
+        self.gamma = checks.number("gamma", gamma, above=0, at_most=1)
+
+    def _body(self, span: Span, warmup: float) -> Curve:
+        rise = max(span.ticks(self.rise), 1)
+        fall = rise if self.fall is None else span.ticks(self.fall)
+        base = level(self.base_factor, self.base_value)
+        up, down = ramp(base, PEAK, rise, "linear", "rise"), ramp(PEAK, base, fall, "linear", "fall")
+        cycles = Cycles(partial(self._lowered, Segments([(0, up), (rise, down)]), base), rise + fall)
+        return Scaled(cycles, [Factor(partial(geometric, self.gamma, 1))], base)
+
+    def _lowered(self, triangle: Curve, base: Level, index: int, ticks: float) -> Curve:
+        return Scaled(triangle, [Factor(self.peak_decay**index)], base)

@@ -1,0 +1,133 @@
+"""What is known of a run's length, and how lengths become ticks within it."""
+
+import math
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
+
+from lightning_lr.schedules.lengths import WHOLE_RUN, Length, parse
+
+
+class UnknownLengthError(ValueError):
+    """A schedule asked for a figure that this run cannot give."""
+
+
+def missing_total() -> UnknownLengthError:
+    return UnknownLengthError(
+        "it needs the run's length, and this run has none that is known in advance. Set the Trainer's "
+        "max_steps (or max_epochs, with a loader that has a length), pass total_steps=, or give the "
+        "schedule's length and warmup as counts."
+    )
+
+
+@dataclass(frozen=True)
+class Run:
+    """`epoch_sizes` holds pairs of a first epoch and the steps per epoch from then on."""
+
+    total_steps: int | None = None
+    total_epochs: int | None = None
+    epoch_sizes: tuple[tuple[int, int], ...] = ()
+    interval: str = "step"
+
+    @classmethod
+    def limited(
+        cls,
+        max_steps: int | None,
+        max_epochs: int | None = None,
+        epoch_sizes: tuple[tuple[int, int], ...] = (),
+        interval: str = "step",
+    ) -> "Run":
+        """The run that ends at the first of its limits."""
+        if not epoch_sizes:
+            return cls(max_steps, max_epochs, (), interval)
+        endless = cls(None, None, epoch_sizes, interval)
+        limits = [max_steps, None if max_epochs is None else int(endless.step_at(max_epochs))]
+        steps = min((limit for limit in limits if limit is not None), default=None)
+        return cls(steps, None if steps is None else math.ceil(endless.epoch_at(steps)), epoch_sizes, interval)
+
+    @property
+    def total(self) -> int | None:
+        """The run's length in ticks."""
+        return self.total_steps if self.interval == "step" else self.total_epochs
+
+    def step_at(self, epoch: Fraction | int) -> Fraction:
+        return sum(
+            ((min(epoch, end) - first) * size for first, end, size in self._stretches(epoch) if epoch > first),
+            Fraction(0),
+        )
+
+    def epoch_at(self, step: Fraction | int) -> Fraction:
+        first, _, size = next(stretch for stretch in reversed(self._stretches(0)) if self.step_at(stretch[0]) <= step)
+        return Fraction(first) + Fraction(step - self.step_at(first)) / size
+
+    def _stretches(self, last: Fraction | int) -> list[tuple[int, Fraction | int, int]]:
+        if not self.epoch_sizes:
+            raise UnknownLengthError(
+                "it needs the number of steps in an epoch, which is not known here. Give its lengths in "
+                f"{self.interval}s, use a loader that has a length or, outside a Trainer, pass steps_per_epoch=."
+            )
+        ends = [first for first, _ in self.epoch_sizes[1:]]
+        return [(first, end, size) for (first, size), end in zip(self.epoch_sizes, [*ends, last], strict=True)]
+
+
+@dataclass(frozen=True)
+class Span:
+    """The part of a run that one schedule fills.
+
+    `whole` is what percentages refer to, and `room` what a schedule of open length takes. `warmup`, where
+    set, is the length that an ended warmup keeps. Doubts that deserve a warning are added to `notes`.
+    """
+
+    run: Run
+    whole: float | None
+    room: float | None
+    start: float = 0
+    warmup: float | None = None
+    first_peak: float = 1.0
+    notes: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, run: Run, first_peak: float = 1.0, warmup: float | None = None) -> "Span":
+        return cls(run, run.total, run.total, warmup=warmup, first_peak=first_peak)
+
+    def after(self, ticks: float) -> "Span":
+        if ticks == 0:
+            return self
+        room = None if self.room is None else max(self.room - ticks, 0)
+        return replace(self, start=self.start + ticks, room=room, warmup=None)
+
+    def near_end(self) -> "Span":
+        """Where to measure a closing phase: epochs may be shorter there than at the start."""
+        return self.after(max(self.needed_room() - 1, 0))
+
+    def needed_room(self) -> float:
+        if self.room is None:
+            raise missing_total()
+        return self.room
+
+    def fitted(self, length: Length | None) -> "Span":
+        """The span of a schedule with that `length`."""
+        return self if length is None or length == WHOLE_RUN else replace(self, room=self.ticks(length))
+
+    def ticks(self, length: Length) -> int:
+        return math.floor(self.exact_ticks(length) + Fraction(1, 2))
+
+    def exact_ticks(self, length: Length) -> Fraction:
+        amount, unit = parse(length)
+        size, run, start = Fraction(amount), self.run, Fraction(self.start)
+        if unit == "%":
+            if self.whole is None:
+                raise missing_total()
+            return size * Fraction(self.whole) / 100
+        if unit == "ep" and run.interval == "step":
+            return run.step_at(run.epoch_at(start) + size) - start
+        if unit == " steps" and run.interval == "epoch":
+            return run.epoch_at(run.step_at(start) + size) - start
+        return size
+
+    def note_beyond(self, what: str, ticks: float) -> None:
+        if self.room is not None and ticks > self.room:
+            unit = self.run.interval
+            self.notes.append(
+                f"{what} lies beyond the end, after {self.room:g} {unit}s, and is never reached. "
+                f"Shorten it; plain numbers count {unit}s here."
+            )

@@ -1,0 +1,136 @@
+"""Schedules that change at set points."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+from lightning_lr.schedules import checks
+from lightning_lr.schedules.base import Schedule
+from lightning_lr.schedules.curves import SHAPES, Curve, Formula, Hold, Level, Ramp, Segments
+from lightning_lr.schedules.decays import geometric
+from lightning_lr.schedules.lengths import Length, check_ascending, tidy
+from lightning_lr.schedules.run import Span
+
+
+class Step(Schedule):
+    """A staircase: `gamma ** floor(t / every)`, with `t` counted from the end of the warmup.
+
+    >>> Step(0.5, every=2).values(5)
+    [1.0, 1.0, 0.5, 0.5, 0.25]
+
+    Args:
+        gamma: The factor of each stair.
+        every: The length of each stair. It must be given.
+    """
+
+    def __init__(self, gamma: float = 0.1, every: Length | None = None, **shared: Any) -> None:
+        super().__init__(**shared)
+        self.gamma = checks.number("gamma", gamma, above=0)
+        self.every = tidy("every", every, positive=True)
+
+    def _body(self, span: Span, warmup: float) -> Curve:
+        every = max(span.ticks(self.every), 1)
+        span.note_beyond(f"The first stair (every={self.every!r})", every + 1)
+        return Formula(partial(self._stair, every), "stairs")
+
+    def _stair(self, every: int, tick: float) -> float:
+        return geometric(self.gamma, 1, tick // every)
+
+
+class MultiStep(Schedule):
+    """Multiplies by `gamma` at each milestone.
+
+    >>> MultiStep([1, 3], gamma=0.5).values(4)
+    [1.0, 0.5, 0.5, 0.25]
+
+    Args:
+        milestones: In ascending order, counted from step 0. One given twice applies twice.
+        gamma: The factor at each milestone.
+    """
+
+    _counts_from_zero = True
+
+    def __init__(self, milestones: Sequence[Length], gamma: float = 0.1, **shared: Any) -> None:
+        super().__init__(**shared)
+        tidied = [tidy("milestones", m) for m in checks.items("milestones", milestones, '["50%", "75%"]')]
+        check_ascending("milestones", tidied)
+        self.milestones = tuple(tidied)
+        self.gamma = checks.number("gamma", gamma, above=0)
+        if math.log10(self.gamma) * len(tidied) > 100:
+            raise ValueError(f"gamma={self.gamma} at every milestone makes the rate overflow: lower it.")
+
+    def _body(self, span: Span, warmup: float) -> Curve:
+        ticks = _ticks("milestones", self.milestones, span)
+        for milestone, tick in zip(self.milestones, ticks, strict=True):
+            span.note_beyond(f"The milestone {milestone!r}", tick + 1)
+        return Segments([(tick, Hold(Level(self.gamma**passed))) for passed, tick in enumerate([0, *ticks])])
+
+
+class Piecewise(Schedule):
+    """Passes through points. Without a point at 0 it starts from the peak.
+
+    >>> Piecewise({0: 0.0, 2: 1.0, "100%": 0.5}).values(4)
+    [0.0, 0.5, 1.0, 0.75]
+
+    Args:
+        points: Shares of the peak by position, in ascending order and counted from step 0.
+        shape: Between points: "linear", "cosine", or "constant" to hold each value until the next.
+    """
+
+    _counts_from_zero = True
+
+    def __init__(self, points: dict[Any, float], shape: str = "linear", **shared: Any) -> None:
+        super().__init__(**shared)
+        if not isinstance(points, Mapping) or not points:
+            raise ValueError(f'points={checks.brief(points)} is not valid: give a dict such as {{"50%": 0.1}}.')
+        checks.check_size("points", len(points))
+        tidied = {tidy("points", key): checks.number(f"points[{key!r}]", points[key]) for key in points}
+        if len(tidied) < len(points):
+            raise ValueError(f"points={checks.brief(points)} names one position twice: keep one of them.")
+        check_ascending("points", list(tidied))
+        self.points = _Points(tidied)
+        self.shape = checks.choice("shape", shape, ("linear", "cosine", "constant"))
+
+    @property
+    def _ends_by_itself(self) -> bool:
+        return True
+
+    def _body(self, span: Span, warmup: float) -> Curve:
+        ticks = _ticks("points", list(self.points), span)
+        span.note_beyond(f"The point {list(self.points)[-1]!r}", ticks[-1])
+        points = [(0, 1.0), *zip(ticks, self.points.values(), strict=True)]
+        shape = SHAPES[self.shape]
+        return Segments(
+            [
+                (start, Ramp(Level(first), Level(last), end - start, shape, self.shape))
+                for (start, first), (end, last) in pairwise(points)
+            ]
+        )
+
+
+class _Points(Mapping[int | str, float]):
+    """A read-only dict that, unlike `MappingProxyType`, can be pickled."""
+
+    def __init__(self, points: dict[int | str, float]) -> None:
+        self._points = points
+
+    def __getitem__(self, position: int | str) -> float:
+        return self._points[position]
+
+    def __iter__(self) -> Iterator[int | str]:
+        return iter(self._points)
+
+    def __len__(self) -> int:
+        return len(self._points)
+
+
+def _ticks(name: str, positions: Sequence[Length], span: Span) -> list[int]:
+    ticks = [span.ticks(position) for position in positions]
+    if ticks != sorted(ticks):
+        raise ValueError(
+            f"The {name} {checks.brief(list(positions))} fall at {checks.brief(ticks)} in this run, "
+            "which is not sorted. Put them in order, or give them all in one unit."
+        )
+    return ticks

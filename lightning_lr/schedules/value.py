@@ -1,0 +1,227 @@
+"""Immutable settings that compare, print, pickle and become plain dicts by their constructor arguments."""
+
+import abc
+import functools
+import inspect
+import numbers
+from collections.abc import Iterator, Mapping
+from typing import Any, SupportsIndex, TypeVar
+
+from lightning_lr.schedules.checks import brief, check_size, suggestion
+from lightning_lr.schedules.functions import name_of, path_of
+
+MAX_DEPTH = 16
+_TOO_DEEP = f"Schedules nest at most {MAX_DEPTH} deep. Put the parts side by side in one Chain or Product."
+_TORCH_SAVE_PROTOCOL = 2
+
+V = TypeVar("V", bound="Value")
+
+
+def _is_ours(cls: type) -> bool:
+    return cls.__module__.startswith("lightning_lr.")
+
+
+@functools.cache
+def _parameters(cls: type) -> dict[str, tuple[inspect.Parameter, type]]:
+    """Each constructor argument with the class that declares it, following `**keywords` to the bases."""
+    found: dict[str, tuple[inspect.Parameter, type]] = {}
+    for owner in cls.__mro__[:-1]:
+        if "__init__" not in vars(owner):
+            continue
+        own = list(inspect.signature(vars(owner)["__init__"]).parameters.values())[1:]
+        inherited = bool(found)
+        for parameter in own:
+            if parameter.kind in (parameter.VAR_POSITIONAL, parameter.POSITIONAL_ONLY):
+                raise TypeError(f"Give every argument of {owner.__name__} a keyword: it is saved by name.")
+            if parameter.kind is not parameter.VAR_KEYWORD:
+                kind = parameter.KEYWORD_ONLY if inherited else parameter.kind
+                found.setdefault(parameter.name, (parameter.replace(kind=kind), owner))
+        if all(parameter.kind is not parameter.VAR_KEYWORD for parameter in own):
+            break
+    return found
+
+
+class _ValueType(abc.ABCMeta):
+    @property
+    def __signature__(cls) -> inspect.Signature:
+        return inspect.Signature([parameter for parameter, _ in _parameters(cls).values()])
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        parameters = _parameters(cls)
+        for name in kwargs.keys() - parameters.keys():
+            raise TypeError(
+                f"{cls.__name__} has no argument {brief(name)}.{suggestion(name, parameters)} "
+                f"It takes: {', '.join(parameters)}."
+            )
+        value = super().__call__(*args, **kwargs)
+        given = dict(zip(parameters, args, strict=False)) | kwargs
+        arguments = {}
+        for name, (parameter, owner) in parameters.items():
+            if name in given:
+                # Our constructors store each argument in its tidied form; a user's may store anything.
+                argument = getattr(value, name) if _is_ours(owner) else given[name]
+                if type(argument) is not type(parameter.default) or argument != parameter.default:
+                    arguments[name] = argument
+        nested = list(_values_in(list(arguments.values())))
+        depth = 1 + max((inner._depth for inner in nested), default=0)
+        size = 1 + sum(inner._size for inner in nested)
+        if depth > MAX_DEPTH:
+            raise ValueError(_TOO_DEEP)
+        check_size(cls.__name__, size)
+        vars(value).update(_arguments=arguments, _depth=depth, _size=size)
+        return value
+
+
+class Value(metaclass=_ValueType):
+    _arguments: dict[str, Any]
+    _depth: int
+    _size: int
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if "_arguments" in vars(self):
+            raise AttributeError(f"A {type(self).__name__} cannot be changed: build a new one to set {name}.")
+        super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        raise AttributeError(f"A {type(self).__name__} cannot be changed: build a new one without {name}.")
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Value) and type(other) is type(self) and other._arguments == self._arguments
+
+    def __hash__(self) -> int:
+        return hash((type(self), *self._arguments))
+
+    def __repr__(self) -> str:
+        arguments = ", ".join(f"{name}={_source(value)}" for name, value in self._arguments.items())
+        return f"{type(self).__name__}({arguments})"
+
+    def __deepcopy__(self: V, memo: object) -> V:
+        return self
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        # Checkpoints must open with weights_only=True, so they get the plain form and name no user code.
+        if int(protocol) <= _TORCH_SAVE_PROTOCOL:
+            return unpickle, (self.to_dict(),)
+        return functools.partial(type(self), **self._arguments), ()
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain values, laid out as in a LightningCLI config."""
+        arguments = {name: _plain(value) for name, value in self._arguments.items()}
+        return {"class_path": _class_path(type(self)), "init_args": arguments}
+
+    @classmethod
+    def from_dict(cls: type[V], form: Mapping[str, Any]) -> V:
+        """Rebuild from `to_dict()`. It imports nothing and builds only subclasses that are already defined."""
+        check_form(form)
+        if not _is_form(form):
+            raise ValueError(f"{brief(form)} is not the dict form of a {cls.__name__}: it needs a 'class_path'.")
+        built: V = _build(form, cls)
+        return built
+
+
+def as_value(cls: type[V], given: Any) -> V | None:
+    """An optional argument of that class, from itself or its dict form."""
+    if given is None or isinstance(given, cls):
+        return given
+    if _is_form(given):
+        return cls.from_dict(given)
+    raise TypeError(f"{cls.__name__.lower()}={brief(given)} is not valid: give {cls.__name__}(...) or None.")
+
+
+def unpickle(form: dict[str, Any]) -> Any:
+    """Checkpoints name this function, so it stays here. A class not defined in this process stays a dict."""
+    try:
+        return Value.from_dict(form)
+    except UnknownClassError:
+        return form
+
+
+class UnknownClassError(ValueError):
+    pass
+
+
+def check_form(form: object) -> None:
+    """Refuse what is too deep or too large, before anything recurses into it."""
+    pending, seen = [(form, 0)], 0
+    while pending:
+        item, depth = pending.pop()
+        if depth > 3 * MAX_DEPTH + 1:  # A level is a dict, its init_args and a list.
+            raise ValueError(_TOO_DEEP)
+        if isinstance(item, Mapping | list | tuple):
+            seen += len(item)
+            check_size("This schedule", seen // 16)  # Sixteen plain values are more than any entry needs.
+            pending.extend((inner, depth + 1) for inner in (item.values() if isinstance(item, Mapping) else item))
+
+
+def describe_form(form: Any) -> str:
+    """The repr of what a dict form stands for, without building it."""
+    if _is_form(form):
+        arguments = (f"{name}={describe_form(value)}" for name, value in form.get("init_args", {}).items())
+        return f"{form['class_path'].rpartition('.')[2]}({', '.join(arguments)})"
+    return f"[{', '.join(map(describe_form, form))}]" if isinstance(form, list) else repr(form)
+
+
+def _is_form(item: object) -> bool:
+    return isinstance(item, Mapping) and "class_path" in item
+
+
+def _build(item: Any, root: type[Value]) -> Any:
+    if isinstance(item, list | tuple):
+        return [_build(inner, root) for inner in item]
+    if not _is_form(item):
+        return item
+    arguments = item.get("init_args") or {}
+    if item.keys() - {"class_path", "init_args"} or not isinstance(arguments, Mapping):
+        raise ValueError(f"{brief(item)} is not a dict form: give 'class_path' and a dict of 'init_args'.")
+    cls = _find_class(item["class_path"], root)
+    family = next(base for base in reversed(cls.__mro__) if issubclass(base, Value) and base is not Value)
+    return cls(**{name: _build(inner, family) for name, inner in arguments.items()})
+
+
+def _find_class(path: object, root: type[Value]) -> type[Value]:
+    classes = [root]
+    for cls in classes:
+        classes.extend(cls.__subclasses__())
+    # Of equal paths the latest wins, as after running a notebook cell twice. A short name prefers ours.
+    known = {cls.__name__: cls for cls in sorted(classes, key=_is_ours)}
+    short_names = list(known)
+    known |= {spelling(cls): cls for cls in classes for spelling in (path_of, _class_path)}
+    if not isinstance(path, str) or path not in known:
+        raise UnknownClassError(
+            f"{brief(path)} is not a {root.__name__} class defined in this process."
+            f"{suggestion(str(path).rpartition('.')[2], short_names)} Import your own classes first."
+        )
+    return known[path]
+
+
+def _class_path(cls: type) -> str:
+    """Our own classes are saved without their module, which leaves us free to move them."""
+    return f"lightning_lr.{cls.__name__}" if _is_ours(cls) else path_of(cls)
+
+
+def _values_in(item: object) -> Iterator[Value]:
+    if isinstance(item, Value):
+        yield item
+    elif isinstance(item, list | tuple):
+        for inner in item:
+            yield from _values_in(inner)
+
+
+def _plain(item: Any) -> Any:
+    if isinstance(item, Value):
+        return item.to_dict()
+    if item is None or type(item) in (bool, int, float, str):
+        return item
+    if isinstance(item, numbers.Real):
+        return int(item) if isinstance(item, numbers.Integral) else float(item)
+    if isinstance(item, Mapping):
+        return {_plain(key): _plain(inner) for key, inner in item.items()}
+    if isinstance(item, list | tuple):
+        return [_plain(inner) for inner in item]
+    return _plain(item.tolist()) if hasattr(item, "tolist") else name_of(item)
+
+
+def _source(item: Any) -> str:
+    if isinstance(item, list | tuple):
+        return f"[{', '.join(map(_source, item))}]"
+    return repr(item) if isinstance(item, Value) else repr(_plain(item))
