@@ -1,0 +1,82 @@
+"""`Cooldown`: a closing fall from whatever value is in use."""
+
+import os
+from dataclasses import dataclass
+
+from lightning_lr.schedules import checks
+from lightning_lr.schedules.base import check_geometric
+from lightning_lr.schedules.curves import FALLING_SHAPES, PEAK, Level, ramp
+from lightning_lr.schedules.lengths import Length, parse, tidy
+from lightning_lr.schedules.run import Run, Span
+from lightning_lr.schedules.value import Value
+
+
+@dataclass
+class Cooling:
+    """A cooldown under way. It holds its own settings, so that any resume can continue it."""
+
+    step: int
+    length: float  # In steps, or in seconds where `second` is set.
+    shape: str
+    end_factor: float
+    stop: bool
+    second: float | None = None  # The training time at which it began.
+    done: float = 0.0
+
+    @property
+    def finished(self) -> bool:
+        return self.done >= self.length
+
+    def factor(self) -> float:
+        return ramp(PEAK, Level(self.end_factor), self.length, self.shape).at(self.done, 1.0)
+
+
+class Cooldown(Value):
+    """Falls from the value in use, then stops the run.
+
+    Args:
+        length: How long the fall takes. For a deadline, a share of max_time, or a time such as "10min".
+        when: "request", "resume", "plateau" or "deadline".
+        shape: "1-sqrt", "linear", "cosine" or "exponential".
+        end_factor: Where it ends, as a share of the value that it started from.
+        stop: Whether the Trainer stops at the end. Otherwise the end value is held.
+        trigger_file: A file whose appearance requests the cooldown.
+    """
+
+    def __init__(
+        self,
+        length: Length,
+        *,
+        when: str = "request",
+        shape: str = "1-sqrt",
+        end_factor: float = 0.0,
+        stop: bool = True,
+        trigger_file: str | os.PathLike[str] | None = None,
+    ) -> None:
+        self.when = checks.choice("when", when, ("request", "resume", "plateau", "deadline"))
+        self.length = tidy("length", length, positive=True, allow_time=self.when == "deadline")
+        if self.when == "deadline" and parse(self.length, allow_time=True).unit not in ("%", "s"):
+            raise ValueError(
+                f'length={length!r} does not suit when="deadline": give a share of max_time ("10%"), '
+                'or a time ("10min", "2h").'
+            )
+        self.shape = checks.choice("shape", shape, FALLING_SHAPES)
+        self.end_factor = checks.number("end_factor", end_factor, at_most=1)
+        check_geometric("shape", self.shape, "end", Level(self.end_factor))
+        self.stop = checks.flag("stop", stop)
+        if trigger_file is not None and self.when != "request":
+            raise ValueError(f'trigger_file has no effect with when={self.when!r}: use when="request".')
+        if trigger_file is not None and not isinstance(trigger_file, str | os.PathLike):
+            raise ValueError(f"trigger_file={checks.brief(trigger_file)} is not valid: give a path.")
+        self.trigger_file = None if trigger_file is None else os.fspath(trigger_file)
+
+    def _steps(self, run: Run, step: int) -> int:
+        """Its length when started at `step`. In a run of no known length, a share is one of the steps so far."""
+        size, unit = parse(self.length)
+        length = f"{size}ep" if unit == "" and run.interval == "epoch" else self.length
+        whole = step if run.total_steps is None else run.total_steps
+        return max(Span(Run(epoch_sizes=run.epoch_sizes), whole, None, start=step).ticks(length), 1)
+
+    def _seconds(self, max_time: float) -> float:
+        size, unit = parse(self.length, allow_time=True)
+        return float(size) * (max_time / 100 if unit == "%" else 1)

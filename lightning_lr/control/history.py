@@ -1,0 +1,57 @@
+"""What happened to the rate, in bounded size: events, and a thinned record of the values."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+Event = dict[str, Any]
+
+MAX_EVENTS = 200
+_FIRST_EVENTS_KEPT = 20
+_MAX_SAMPLES = 256
+
+
+@dataclass
+class History:
+    events: list[Event] = field(default_factory=list)
+    dropped: int = 0
+    samples: list[tuple[float, float]] = field(default_factory=list)  # Steps, and the first group's values.
+    stride: int = 1
+    next_sample: float = 0
+
+    def add(self, event: Event) -> None:
+        self.events.append(event)
+        if len(self.events) > MAX_EVENTS:
+            del self.events[_FIRST_EVENTS_KEPT]
+            self.dropped += 1
+
+    def sample(self, step: float, value: float) -> None:
+        self.samples.append((step, value))
+        if len(self.samples) > _MAX_SAMPLES:
+            self.samples, self.stride = self.samples[::2], self.stride * 2
+        self.next_sample = step + self.stride
+
+
+_SENTENCES = {
+    "warmup_end": "the warmup ended at {value:.4g}",
+    "plateau_cut": (
+        "plateau cut from {before:.4g} to {after:.4g}: {monitor} was {metric:.6g}, "
+        "and had not improved on {best} for {waited} reading{s}"
+    ),
+    "group_joined": "group {group} joined with a peak of {peak:.4g}",
+    "plan_change": "the plan changed ({changes}); on_change={on_change!r} took the value from {before:.4g} "
+    "to {after:.4g}",
+    "peak_found": "the learning-rate finder set the peak to {peak:.4g}",
+    "cooldown_start": "a cooldown over {length:.6g} {unit} began from {value:.4g} ({reason})",
+    "cooldown_end": "the cooldown ended at {value:.4g}",
+    "swa": "StochasticWeightAveraging took the rate over from {value:.4g}",
+}
+
+
+def sentence(event: Event) -> str:
+    words = dict(event)
+    if event["kind"] == "plateau_cut":
+        words["best"] = "any earlier value" if event["best"] is None else f"{event['best']:.6g}"
+        words["s"] = "" if event["waited"] == 1 else "s"
+    if event["kind"] == "plan_change":
+        words["changes"] = "; ".join(event["changes"])
+    return f"At step {event['step']:.0f} (epoch {event['epoch']}), {_SENTENCES[event['kind']].format(**words)}."
