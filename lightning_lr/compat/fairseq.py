@@ -1,0 +1,109 @@
+"""fairseq's `reduce_lr_on_plateau`, on a torch optimizer."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from torch.optim import Optimizer
+
+from lightning_lr.compat.base import DropIn, Translation, per_unit_of_first_peak
+from lightning_lr.control.plateau import Plateau
+from lightning_lr.schedules import checks
+from lightning_lr.schedules.base import Schedule
+from lightning_lr.schedules.curves import Curve, Factor, Scaled
+from lightning_lr.schedules.decays import Constant
+from lightning_lr.schedules.run import Span
+
+__all__ = ["ReduceLROnPlateauLRSchedule", "ReduceLROnPlateauLRScheduleConfig"]
+
+_SMALLEST_CUT = 1e-8
+
+
+@dataclass
+class ReduceLROnPlateauLRScheduleConfig:
+    lr: list[float]
+    lr_shrink: float = 0.1
+    lr_threshold: float = 1e-4
+    lr_patience: int = 0
+    warmup_updates: int = 0
+    warmup_init_lr: float = -1
+    maximize_best_checkpoint_metric: bool = False
+
+
+class _FairseqWarmup(Schedule):
+    def __init__(self, lr: float, warmup_updates: int = 0, warmup_init_lr: float = 0.0) -> None:
+        self.lr = checks.number("lr", lr, above=0)
+        self.warmup_updates = checks.whole_number("warmup_updates", warmup_updates)
+        self.warmup_init_lr = checks.number("warmup_init_lr", warmup_init_lr)
+
+    def _body(self, span: Span, warmup: float) -> Curve:
+        start = self.warmup_init_lr / self.lr if self.warmup_updates else 0.0
+        curve = Constant(warmup=self.warmup_updates, start_factor=start)._curve(span)
+        return Scaled(curve, [Factor(self.lr * per_unit_of_first_peak(span))])
+
+
+class _FairseqPlateau(Plateau):
+    """torch's rule skips a cut that is too small to matter, group by group."""
+
+    def _reduced(self, values: list[float], scale: float) -> list[float]:
+        return [max(value * scale, self._floor(value)) for value in values]
+
+    def _floor(self, value: float) -> float:
+        first_cut = value * (1 - self.factor)
+        if first_cut <= _SMALLEST_CUT:
+            return value
+        return value * self.factor ** math.ceil(math.log(_SMALLEST_CUT / first_cut, self.factor))
+
+
+class ReduceLROnPlateauLRSchedule(DropIn):
+    """A linear warmup by `step_update`, then cuts by the metric given to `step`."""
+
+    def __init__(self, cfg: ReduceLROnPlateauLRScheduleConfig, optimizer: Optimizer) -> None:
+        cfg = ReduceLROnPlateauLRScheduleConfig(**cfg) if isinstance(cfg, dict) else cfg
+        rates = checks.items("lr", cfg.lr, "[0.001]")
+        if len(rates) > 1:
+            raise ValueError(f"lr={rates!r} is a fixed schedule, which a plateau rule cannot follow: give one rate.")
+        plateau = _FairseqPlateau(
+            mode="max" if cfg.maximize_best_checkpoint_metric else "min",
+            factor=cfg.lr_shrink,
+            patience=cfg.lr_patience,
+            threshold=cfg.lr_threshold,
+        )
+        schedule = _FairseqWarmup(rates[0], cfg.warmup_updates, max(cfg.warmup_init_lr, 0))
+        self.cfg, self._epoch = cfg, 0
+        super().__init__(optimizer, Translation(schedule, plateau, interval="step"))
+
+    def step_update(self, num_updates: int) -> float:
+        super().step(num_updates)
+        return self.get_lr()[0]
+
+    def step(self, epoch: int, val_loss: float | None = None) -> float:  # type: ignore[override]
+        self._epoch = epoch
+        if val_loss is not None:
+            self.observe(val_loss)
+        return self.get_lr()[0]
+
+    def state_dict(self) -> dict[str, Any]:
+        progress = self._controller.state.plateau_progress
+        worst = -math.inf if self.cfg.maximize_best_checkpoint_metric else math.inf
+        best = worst if progress.best is None else progress.best
+        return {**super().state_dict(), "best": best, "last_epoch": self._epoch}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if "version" in state_dict or "best" not in state_dict:
+            super().load_state_dict(state_dict)
+        else:
+            self._load_original(float(state_dict["best"]))
+        self._epoch = state_dict.get("last_epoch", self._epoch)
+
+    def _load_original(self, best: float) -> None:
+        """fairseq's own state has no record of cuts: they are in the rate that the optimizer has loaded."""
+        controller = self._caught_up()
+        progress = controller.state.plateau_progress
+        progress.best = best if math.isfinite(best) else None
+        loaded, written = self._binding.read()[0], self.get_lr()[0]
+        full = controller.curve_values(controller.state.warmup)[0]
+        if progress.best is not None and loaded != written and 0 < loaded < full:
+            progress.scale = progress.scale_in_use = loaded / full
+            self.last_epoch = max(self.last_epoch, int(controller.state.warmup))
+        self._write()

@@ -1,0 +1,146 @@
+"""timm's `CosineLRScheduler` of 2020, with restarts and noise."""
+
+import inspect
+import math
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch.optim import Optimizer
+
+from lightning_lr.compat.base import DropIn, Translation
+from lightning_lr.optim.binding import GroupSelection
+from lightning_lr.schedules import checks
+from lightning_lr.schedules.base import Schedule
+from lightning_lr.schedules.curves import PEAK, Curve, Factor, Level, Scaled, Segments, WarmedUp, ramp
+from lightning_lr.schedules.cycles import Cycles
+from lightning_lr.schedules.run import Span
+
+__all__ = ["CosineLRScheduler"]
+
+_NARROWEST_NOISE = 1e-3  # In standard deviations: about a thousand draws for one that is kept.
+
+
+class _TimmCosine(Schedule):
+    def __init__(
+        self,
+        t_initial: float,
+        t_mul: float = 1.0,
+        lr_min: float = 0.0,
+        decay_rate: float = 1.0,
+        warmup_t: float = 0.0,
+        warmup_lr_init: float = 0.0,
+        warmup_prefix: bool = True,
+        cycle_limit: int = 0,
+        noise_range_t: float | Sequence[float] | None = None,
+        noise_pct: float = 0.67,
+        noise_std: float = 1.0,
+        noise_seed: int = 42,
+    ) -> None:
+        self.t_initial = checks.number("t_initial", t_initial, above=0)
+        self.t_mul = checks.number("t_mul", t_mul, above=0, at_most=1000)
+        self.lr_min = checks.number("lr_min", lr_min)
+        self.decay_rate = checks.number("decay_rate", decay_rate, at_most=1)
+        self.warmup_t = checks.number("warmup_t", warmup_t)
+        self.warmup_lr_init = checks.number("warmup_lr_init", warmup_lr_init)
+        self.warmup_prefix = bool(warmup_prefix)
+        self.cycle_limit = checks.whole_number("cycle_limit", cycle_limit)
+        bounds = noise_range_t if isinstance(noise_range_t, Sequence) else [noise_range_t]
+        self.noise_range_t = None if noise_range_t is None else [checks.number("noise_range_t", t) for t in bounds]
+        self.noise_pct = checks.number("noise_pct", noise_pct, at_most=1)
+        self.noise_std = checks.number("noise_std", noise_std)
+        self.noise_seed = checks.whole_number("noise_seed", noise_seed)
+        if self.noise_range_t is not None and len(self.noise_range_t) not in (1, 2):
+            raise ValueError(f"noise_range_t={noise_range_t!r} is not valid: give a start, or [start, stop].")
+        if self.noise_range_t and self.noise_pct <= _NARROWEST_NOISE * self.noise_std:
+            raise ValueError(
+                f"Noise of noise_std={noise_std} would never, or hardly ever, fall within noise_pct={noise_pct}. "
+                "Raise noise_pct or lower noise_std."
+            )
+
+    def cycles(self, count: int | None) -> Cycles:
+        return Cycles(self._cycle, self.t_initial, self.t_mul, count)
+
+    def _cycle(self, index: int, ticks: float) -> Curve:
+        return Scaled(ramp(PEAK, Level(0.0, self.lr_min), ticks, "cosine"), [Factor(self.decay_rate**index)])
+
+    def noiseless(self) -> Curve:
+        curve: Curve = self.cycles(self.cycle_limit or None)
+        if curve.length is not None:
+            floor = Level(0.0, self.lr_min)
+            curve = Segments([(0, curve), (curve.length, ramp(floor, floor, 0, "constant"))])
+        if not self.warmup_t:
+            return curve
+        rise = ramp(Level(0.0, self.warmup_lr_init), PEAK, self.warmup_t, "linear")
+        return WarmedUp(rise, curve, waits=self.warmup_prefix, to_peak=True)
+
+    def _body(self, span: Span, warmup: float) -> Curve:
+        span.note_beyond(f"The end of the warmup (warmup_t={self.warmup_t:g})", self.warmup_t)
+        if self.noise_range_t is None:
+            return self.noiseless()
+        start, stop = [*self.noise_range_t, math.inf][:2]
+        noise = Factor(partial(self._noise, start, stop), None if stop == math.inf else stop)
+        return Scaled(self.noiseless(), [noise])
+
+    def _noise(self, start: float, stop: float, tick: float) -> float:
+        if not start <= tick < stop:
+            return 1.0
+        generator = torch.Generator().manual_seed(self.noise_seed + int(tick))
+        while True:
+            z = float(torch.randn(1, generator=generator, dtype=torch.float32, device="cpu") * self.noise_std)
+            if abs(z) < self.noise_pct:
+                return 1 + z
+
+
+class CosineLRScheduler(DropIn):
+    """Cosine cycles with warmup and noise, moved by `step(epoch)` or by `step_update(num_updates)`."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        t_initial: float,
+        t_mul: float = 1.0,
+        lr_min: float = 0.0,
+        decay_rate: float = 1.0,
+        warmup_t: float = 0,
+        warmup_lr_init: float = 0,
+        warmup_prefix: bool = True,
+        cycle_limit: int = 0,
+        t_in_epochs: bool = True,
+        noise_range_t: float | list[float] | None = None,
+        noise_pct: float = 0.67,
+        noise_std: float = 1.0,
+        noise_seed: int = 42,
+        initialize: bool = True,
+        scheduler_groups: GroupSelection = None,
+    ) -> None:
+        given = locals()
+        schedule = _TimmCosine(**{name: given[name] for name in inspect.signature(_TimmCosine).parameters})
+        if not initialize and any("initial_lr" not in group for group in optimizer.param_groups):
+            raise KeyError("initialize=False needs an initial_lr in every group: load the optimizer's state first.")
+        self.t_in_epochs = t_in_epochs
+        interval = "epoch" if t_in_epochs else "step"
+        super().__init__(optimizer, Translation(schedule, groups=scheduler_groups, interval=interval))
+
+    @property
+    def _cosine(self) -> _TimmCosine:
+        schedule = self._controller.plan.schedule
+        assert isinstance(schedule, _TimmCosine)
+        return schedule
+
+    def step(self, epoch: int | None = None, metric: float | None = None) -> None:
+        if self.t_in_epochs:
+            super().step(epoch)
+
+    def step_update(self, num_updates: int, metric: float | None = None) -> None:
+        if not self.t_in_epochs:
+            super().step(num_updates)
+
+    def get_epoch_values(self, epoch: int) -> list[float] | None:
+        return self._cosine.noiseless().values(epoch, self.base_lrs) if self.t_in_epochs else None
+
+    def get_update_values(self, num_updates: int) -> list[float] | None:
+        return None if self.t_in_epochs else self._cosine.noiseless().values(num_updates, self.base_lrs)
+
+    def get_cycle_length(self, cycles: int = 0) -> int:
+        return math.floor(self._cosine.cycles(None).start_of(max(cycles or self._cosine.cycle_limit, 1)))

@@ -1,0 +1,99 @@
+"""The five schedules of pytorch-transformers 1.x."""
+
+from functools import partial
+
+from torch.optim import Optimizer
+
+from lightning_lr.compat.base import DropIn, Translation
+from lightning_lr.schedules import checks
+from lightning_lr.schedules.base import Schedule
+from lightning_lr.schedules.curves import PEAK, Curve, Formula, Hold, Level, WarmedUp, cosine, ramp
+from lightning_lr.schedules.decays import Constant
+from lightning_lr.schedules.run import Span
+
+__all__ = [
+    "ConstantLRSchedule",
+    "WarmupConstantSchedule",
+    "WarmupCosineSchedule",
+    "WarmupCosineWithHardRestartsSchedule",
+    "WarmupLinearSchedule",
+]
+
+
+class _TransformersCurve(Schedule):
+    """Unlike the native lengths, these may be fractions: `warmup_steps=0.1 * t_total` is common."""
+
+    def __init__(self, shape: str, warmup_steps: float, t_total: float = 0, cycles: float = 1.0) -> None:
+        self.shape = checks.choice("shape", shape, ("constant", "linear", "cosine", "restarts"))
+        self.warmup_steps = checks.number("warmup_steps", warmup_steps)
+        self.t_total = checks.number("t_total", t_total)
+        self.cycles = checks.number("cycles", cycles)
+
+    def _body(self, span: Span, warmup: float) -> Curve:
+        length = max(1, self.t_total - self.warmup_steps)
+        decay: Curve = Hold(PEAK)
+        if self.shape == "linear":
+            decay = ramp(PEAK, Level(0.0), length, "linear")
+        elif self.shape != "constant":
+            decay = Formula(partial(self._wave, length), self.shape, length)
+        if not self.warmup_steps:
+            return decay
+        span.note_beyond(f"The end of the warmup ({self.warmup_steps:g} steps)", self.warmup_steps)
+        return WarmedUp(ramp(Level(0.0), PEAK, self.warmup_steps, "linear"), decay)
+
+    def _wave(self, length: float, tick: float) -> float:
+        turns = self.cycles * tick / length
+        if self.shape == "cosine":
+            return 1 - cosine(2 * turns)
+        return 0.0 if tick >= length else 1 - cosine(turns % 1)
+
+
+class ConstantLRSchedule(DropIn):
+    """The base rate throughout."""
+
+    def __init__(self, optimizer: Optimizer, last_epoch: int = -1) -> None:
+        super().__init__(optimizer, Translation(Constant()), last_epoch)
+
+
+class WarmupConstantSchedule(DropIn):
+    """A linear warmup, then the base rate."""
+
+    def __init__(self, optimizer: Optimizer, warmup_steps: float, last_epoch: int = -1) -> None:
+        super().__init__(optimizer, Translation(_TransformersCurve("constant", warmup_steps)), last_epoch)
+
+
+class WarmupLinearSchedule(DropIn):
+    """A linear warmup, then a straight line to 0 at `t_total`."""
+
+    def __init__(self, optimizer: Optimizer, warmup_steps: float, t_total: float, last_epoch: int = -1) -> None:
+        super().__init__(optimizer, Translation(_TransformersCurve("linear", warmup_steps, t_total)), last_epoch)
+
+
+class WarmupCosineSchedule(DropIn):
+    """A linear warmup, then `cycles` whole cosine waves up to `t_total`."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        warmup_steps: float,
+        t_total: float,
+        cycles: float = 0.5,
+        last_epoch: int = -1,
+    ) -> None:
+        schedule = _TransformersCurve("cosine", warmup_steps, t_total, cycles)
+        super().__init__(optimizer, Translation(schedule), last_epoch)
+
+
+class WarmupCosineWithHardRestartsSchedule(DropIn):
+    """A linear warmup, then `cycles` cosine decays up to `t_total`."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        warmup_steps: float,
+        t_total: float,
+        cycles: float = 1.0,
+        last_epoch: int = -1,
+    ) -> None:
+        schedule = _TransformersCurve("restarts", warmup_steps, t_total, cycles)
+        super().__init__(optimizer, Translation(schedule), last_epoch)

@@ -1,0 +1,1 @@
+"""Reading and writing parameter groups, with or without Lightning."""

@@ -1,0 +1,80 @@
+"""`param_groups`: named groups with weight decay and layer-wise rates, for any torch optimizer."""
+
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from typing import Any
+
+from torch import nn
+
+from lightning_lr.optim.depths import Blocks, parameter_depths
+from lightning_lr.schedules import checks
+
+
+def param_groups(
+    model: nn.Module,
+    lr: float,
+    weight_decay: float = 0.0,
+    layer_decay: float = 1.0,
+    *,
+    blocks: Blocks | None = None,
+    no_decay: Iterable[str] = (),
+) -> list[dict[str, Any]]:
+    """Groups that hold every trainable parameter once, the head's first.
+
+    With `n` blocks, the head has `lr`, the last block `lr * layer_decay`, and the embeddings
+    `lr * layer_decay ** (n + 1)`. Biases, norms and what `no_weight_decay()` lists have no weight decay.
+
+    Args:
+        model: Any module, such as a LightningModule.
+        lr: The head's rate.
+        weight_decay: For the parameters that take it.
+        layer_decay: Each block's rate as a share of the next one's.
+        blocks: The blocks from input to output, or their container, as modules or names. Found by default.
+        no_decay: Names of further parameters or modules without weight decay.
+    """
+    lr, weight_decay = checks.number("lr", lr), checks.number("weight_decay", weight_decay)
+    layer_decay = checks.number("layer_decay", layer_decay, above=0, at_most=1)
+    exempt = _without_decay(model, [no_decay] if isinstance(no_decay, str) else list(no_decay))
+    depths, top = parameter_depths(model, blocks) if layer_decay < 1 else ({}, 0)
+
+    members: dict[tuple[int, bool], list[nn.Parameter]] = {}
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            below_head = top - depths.get(parameter, top)
+            members.setdefault((below_head, weight_decay > 0 and parameter in exempt), []).append(parameter)
+    if not members:
+        raise ValueError(f"{type(model).__name__} has no trainable parameter: unfreeze some first.")
+
+    groups = []
+    for (below_head, undecayed), parameters in sorted(members.items()):
+        layer = {0: "head", top: "embeddings"}.get(below_head, f"block_{top - below_head - 1}") if top else ""
+        plain = "decay" if weight_decay else "all"
+        name = f"{layer}_no_decay".lstrip("_") if undecayed else layer or plain
+        rate, decay = lr * layer_decay**below_head, 0.0 if undecayed else weight_decay
+        groups.append({"name": name, "params": parameters, "lr": rate, "weight_decay": decay})
+    return groups
+
+
+def _without_decay(model: nn.Module, named: list[str]) -> set[nn.Parameter]:
+    exempt: set[nn.Parameter] = set()
+    for name in named:
+        found = _matching(model, name)
+        if not found:
+            known = [name for name, _ in model.named_parameters()]
+            raise ValueError(f"no_decay names {name!r}, which the model lacks.{checks.suggestion(name, known)}")
+        exempt |= found
+    for module in model.modules():
+        listing = getattr(module, "no_weight_decay", None)
+        for name in listing() if callable(listing) else ():
+            exempt |= _matching(module, name)
+        # Norms come under many class names. A wrapped weight, as in weight_norm, is not one.
+        is_norm = "Norm" in type(module).__name__ and next(module.children(), None) is None
+        for name, parameter in module.named_parameters(recurse=False):
+            if is_norm or parameter.ndim <= 1 or name == "bias":
+                exempt.add(parameter)
+    return exempt
+
+
+def _matching(module: nn.Module, wanted: str) -> set[nn.Parameter]:
+    named = module.named_parameters(remove_duplicate=False)
+    return {parameter for name, parameter in named if fnmatchcase(name, wanted) or name.startswith(f"{wanted}.")}
