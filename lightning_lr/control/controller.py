@@ -186,28 +186,26 @@ class Controller:
             group.value, group.curve_value = value, curve_value
         return self.state.to_dict()
 
-    def stretches(self, most: int) -> list[tuple[float, float | None, str]]:
-        """The start, end and name of the run's phases. Those after the first `most` count as one."""
-        total = self.plan.run.total
-        phases = [p for p in islice(self.curve.phases(), most + 1) if total is None or p.start < max(total, 1)]
-        names = [phase.name for phase in phases[:most]] + ["and so on"] * len(phases[most:])
-        ends = [*(phase.start for phase in phases[1:]), total]
-        return [(phase.start, end, name) for phase, end, name in zip(phases, ends, names, strict=False)]
+    def position(self, tick: float) -> int:
+        """A tick as a step. Epochs of unknown size stay epochs."""
+        run = self.plan.run
+        return int(run.step_at(math.ceil(tick))) if run.interval == "epoch" and run.epoch_sizes else math.ceil(tick)
+
+    def stretches(self, most: int, end: int | None) -> list[tuple[str, int, int | None]]:
+        """The name, start and end of the phases before `end`. Those after the first `most` count as one."""
+        phases = [(phase.name, self.position(phase.start)) for phase in islice(self.curve.phases(), most + 1)]
+        phases[most:] = [("and so on", start) for _, start in phases[most:]]
+        phases = [(name, start) for name, start in phases if end is None or start < max(end, 1)]
+        ends = [*(start for _, start in phases[1:]), end]
+        return [(name, start, stop) for (name, start), stop in zip(phases, ends, strict=False)]
 
     def summary(self) -> str:
-        """The phases, in steps wherever those are known."""
         run = self.plan.run
-        in_epochs = run.interval == "epoch" and not run.epoch_sizes
-
-        def position(tick: float) -> str:
-            if run.interval == "epoch" and not in_epochs:
-                tick = min(int(run.step_at(math.ceil(tick))), run.total_steps or math.inf)
-            return str(math.ceil(tick))
-
+        in_steps = run.interval == "step" or run.epoch_sizes
+        total, unit = (run.total_steps, "steps") if in_steps else (run.total_epochs, "epochs")
         phases = ", ".join(
-            f"{name} from {position(start)}" if end is None else f"{name} {position(start)}-{position(end)}"
-            for start, end, name in self.stretches(_PHASES_IN_A_LINE)
+            f"{name} from {start}" if end is None else f"{name} {start}-{end}"
+            for name, start, end in self.stretches(_PHASES_IN_A_LINE, total)
         )
-        unit = "epochs" if in_epochs else "steps"
-        length = f"{unit}, no known end" if run.total is None else f"{position(run.total)} {unit}"
+        length = f"{unit} with no known end" if total is None else f"{total} {unit}"
         return f"{length}{', held through each epoch' if run.interval == 'epoch' else ''}: {phases}"

@@ -1,5 +1,6 @@
 """`Schedule`: the warmup, the length and the end level that all schedules share."""
 
+from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -131,6 +132,9 @@ class Decay(Schedule):
         super().__init__(length=tidy("length", length), **shared)
         self.end_factor, self.end_value = factor_or_value("end", end_factor, end_value)
 
+    @abstractmethod
+    def _body(self, span: Span, warmup: float) -> Curve: ...
+
     @property
     def _end(self) -> Level:
         return level(self.end_factor, self.end_value)
@@ -178,7 +182,7 @@ def _call_users(function: Callable[[int, Any], float], total: int | None, tick: 
         raise ValueError(f"The schedule gave {checks.brief(factor)} at step {tick:g}: return a number.") from None
 
 
-def plain_run(total_steps: int | None, steps_per_epoch: int | None, interval: str = "step") -> Run:
+def plain_run(total_steps: int | None, steps_per_epoch: float | None, interval: str = "step") -> Run:
     """A run outside a Trainer."""
     if steps_per_epoch is None:
         return Run.limited(total_steps, interval=interval)

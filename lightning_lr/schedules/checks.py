@@ -7,6 +7,8 @@ import warnings
 from collections.abc import Iterable
 from typing import Any
 
+MAX_SIZE = 10_000
+
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = _SHORT.maxother = 80
 
@@ -23,9 +25,10 @@ def brief(value: object) -> str:
         return "a huge number"
 
 
-def suggestion(typed: object, known: Iterable[str]) -> str:
-    nearest = difflib.get_close_matches(str(typed)[:80], list(known), n=1)
-    return f" Did you mean {nearest[0]!r}?" if nearest else ""
+def suggestion(typed: object, known: Iterable[str], cutoff: float = 0.6) -> str:
+    spellings = {name.lower(): name for name in known}
+    nearest = difflib.get_close_matches(str(typed)[:80].lower(), spellings, n=1, cutoff=cutoff)
+    return f" Did you mean {spellings[nearest[0]]!r}?" if nearest else ""
 
 
 def number(name: str, value: Any, *, above: float | None = None, at_most: float = math.inf) -> float:
@@ -75,7 +78,10 @@ def items(name: str, value: Any, example: str) -> list[Any]:
     return list(value)
 
 
-MAX_SIZE = 10_000
+def listed_before(cls: type, mixin: type, base: str) -> None:
+    """Behind that base class, a mixin would silently do nothing."""
+    if any(earlier.__name__ == base for earlier in cls.__mro__[: cls.__mro__.index(mixin)]):
+        raise TypeError(f"{mixin.__name__} must come before {base}: class {cls.__name__}({mixin.__name__}, {base}).")
 
 
 def check_size(name: str, size: int) -> None:

@@ -50,10 +50,8 @@ class Run:
         return self.total_steps if self.interval == "step" else self.total_epochs
 
     def step_at(self, epoch: Fraction | int) -> Fraction:
-        return sum(
-            ((min(epoch, end) - first) * size for first, end, size in self._stretches(epoch) if epoch > first),
-            Fraction(0),
-        )
+        stretches = self._stretches(epoch)
+        return Fraction(sum((min(epoch, end) - first) * size for first, end, size in stretches if epoch > first))
 
     def epoch_at(self, step: Fraction | int) -> Fraction:
         first, _, size = next(stretch for stretch in reversed(self._stretches(0)) if self.step_at(stretch[0]) <= step)

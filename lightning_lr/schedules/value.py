@@ -14,6 +14,7 @@ MAX_DEPTH = 16
 _TOO_DEEP = f"Schedules nest at most {MAX_DEPTH} deep. Put the parts side by side in one Chain or Product."
 _TORCH_SAVE_PROTOCOL = 2
 
+T = TypeVar("T")
 V = TypeVar("V", bound="Value")
 
 
@@ -178,10 +179,15 @@ def _build(item: Any, root: type[Value]) -> Any:
     return cls(**{name: _build(inner, family) for name, inner in arguments.items()})
 
 
-def _find_class(path: object, root: type[Value]) -> type[Value]:
+def subclasses(root: type[T]) -> list[type[T]]:
     classes = [root]
     for cls in classes:
         classes.extend(cls.__subclasses__())
+    return classes
+
+
+def _find_class(path: object, root: type[Value]) -> type[Value]:
+    classes = subclasses(root)
     # Of equal paths the latest wins, as after running a notebook cell twice. A short name prefers ours.
     known = {cls.__name__: cls for cls in sorted(classes, key=_is_ours)}
     short_names = list(known)

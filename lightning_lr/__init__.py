@@ -1,0 +1,70 @@
+"""Learning-rate schedules, plateau reduction and cooldowns for PyTorch Lightning."""
+
+from typing import TYPE_CHECKING, Any
+
+from lightning_lr import integrations
+from lightning_lr.control.cooldown import Cooldown
+from lightning_lr.control.plateau import Plateau
+from lightning_lr.optim.param_groups import param_groups
+from lightning_lr.optim.scheduler import ScheduledLR
+from lightning_lr.schedules.base import Schedule
+from lightning_lr.schedules.combinations import Chain, Noisy, Product, Repeat
+from lightning_lr.schedules.decays import (
+    WSD,
+    Constant,
+    Cosine,
+    Exponential,
+    Function,
+    InversePower,
+    InverseSqrt,
+    Linear,
+    Polynomial,
+)
+from lightning_lr.schedules.periodic import CosineRestarts, Cyclic, OneCycle
+from lightning_lr.schedules.stepwise import MultiStep, Piecewise, Step
+from lightning_lr.trainer.callback import ScheduleCallback
+from lightning_lr.trainer.module import ScheduleMixin, with_schedule
+
+if TYPE_CHECKING:
+    from lightning_lr.report.dry_run import preview
+
+__all__ = [
+    "WSD",
+    "Chain",
+    "Constant",
+    "Cooldown",
+    "Cosine",
+    "CosineRestarts",
+    "Cyclic",
+    "Exponential",
+    "Function",
+    "InversePower",
+    "InverseSqrt",
+    "Linear",
+    "MultiStep",
+    "Noisy",
+    "OneCycle",
+    "Piecewise",
+    "Plateau",
+    "Polynomial",
+    "Product",
+    "Repeat",
+    "Schedule",
+    "ScheduleCallback",
+    "ScheduleMixin",
+    "ScheduledLR",
+    "Step",
+    "param_groups",
+    "preview",
+    "with_schedule",
+]
+
+integrations.register()
+
+
+def __getattr__(name: str) -> Any:
+    if name != "preview":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from lightning_lr.report.dry_run import preview
+
+    return preview

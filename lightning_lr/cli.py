@@ -1,0 +1,119 @@
+"""LightningCLI with `--schedule`, `--plateau`, `--cooldown` and `--schedule_options.*`, and `preview`."""
+
+import warnings
+from typing import TYPE_CHECKING, Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.cli import LightningCLI
+
+from lightning_lr import flags
+from lightning_lr.extras import require
+from lightning_lr.schedules import checks
+from lightning_lr.schedules.value import Value
+from lightning_lr.trainer import neighbours
+from lightning_lr.trainer.callback import ScheduleCallback
+
+__all__ = ["ScheduleCLI", "ScheduleFlags"]
+
+_Base = LightningCLI if TYPE_CHECKING else object
+
+
+class ScheduleFlags(_Base):  # type: ignore[misc, valid-type]
+    """Adds the flags to a CLI of your own. List it first: `class MyCLI(ScheduleFlags, LightningCLI)`."""
+
+    trainer_class: Any
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        checks.listed_before(cls, ScheduleFlags, "LightningCLI")
+
+    @staticmethod
+    def subcommands() -> dict[str, set[str]]:
+        return {**LightningCLI.subcommands(), "preview": set()}
+
+    def setup_parser(self, *args: Any, **kwargs: Any) -> None:
+        # LightningCLI reads a subcommand's flags off the Trainer method of that name.
+        real = self.trainer_class
+        as_class = real if isinstance(real, type) else require("jsonargparse", "cli").class_from_function(real)
+        self.trainer_class = type(as_class.__name__, (as_class,), {"preview": _preview_arguments})
+        try:
+            super().setup_parser(*args, **kwargs)
+        finally:
+            self.trainer_class = real
+
+    def add_core_arguments_to_parser(self, parser: Any) -> None:
+        super().add_core_arguments_to_parser(parser)
+        flags.add_flags(parser)
+
+    def parse_arguments(self, parser: Any, args: Any) -> None:
+        with flags.spelling_hints():
+            super().parse_arguments(parser, args)
+        self._launched_model = self._settings().clone().get("model")
+
+    def _settings(self) -> Any:
+        return self.config.get(str(self.config.get("subcommand")), self.config)
+
+    def instantiate_classes(self) -> None:
+        settings = self._settings()
+        self._report_replaced_model_settings(settings)
+        try:
+            self._schedule_flags = flags.given_options(settings)
+            self._schedule_callback = ScheduleCallback(**self._schedule_flags)
+        except (TypeError, ValueError) as error:
+            self.parser.exit(2, f"error: {error}\n")
+        if settings.get("lr_scheduler") and self._schedule_flags and self._schedule_callback._rule.sets_rate:
+            self.parser.exit(2, "error: --schedule and --lr_scheduler would both set the rate: give only --schedule.\n")
+        super().instantiate_classes()
+
+    def _report_replaced_model_settings(self, settings: Any) -> None:
+        """Lightning silently puts a checkpoint's hyperparameters in place of `--model.*`."""
+        if not settings.get("ckpt_path") or self._launched_model is None:
+            return
+        for name, value in list(settings["model"].items()):
+            if isinstance(value, Value):  # Saved without the CLI. As an object it could not be saved again.
+                settings["model"][name] = value.to_dict()
+            elif name.rpartition(".")[2] in ("lr", "learning_rate") or "schedule" in name or "plateau" in name:
+                if self._launched_model.get(name, value) != value:
+                    checks.warn(
+                        f"LightningCLI resumes with the checkpoint's model.{name}={value!r}, not with "
+                        f"{self._launched_model[name]!r}. To change the plan, use --optimizer.lr and --schedule, "
+                        "or leave that argument out of save_hyperparameters()."
+                    )
+
+    def instantiate_trainer(self, **kwargs: Any) -> Trainer:
+        trainer: Trainer = super().instantiate_trainer(**kwargs)
+        if self._schedule_flags:
+            callback = self._schedule_callback
+            callback._flags = {name: callback._options[name] for name in self._schedule_flags}
+            neighbours.place(trainer, callback)
+        return trainer
+
+    def before_preview(self) -> None:
+        self.trainer.preview = None  # LightningCLI looks the name up there, though it then calls ours.
+
+    def preview(self, model: Any, datamodule: Any = None, output: str | None = None, **resume: Any) -> None:
+        from lightning_lr.report.dry_run import preview
+
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "lightning_lr")  # The preview lists them itself.
+                result = preview(self.trainer, model, datamodule=datamodule, ckpt_path=resume.get("ckpt_path"))
+            result.show(output)
+        except (ImportError, OSError, ValueError) as error:
+            self.parser.exit(1, f"error: {error}\n")
+
+
+class ScheduleCLI(ScheduleFlags, LightningCLI):
+    """LightningCLI with the flags and the `preview` subcommand."""
+
+
+def _preview_arguments(
+    self: Any, output: str | None = None, ckpt_path: str | None = None, weights_only: bool | None = None
+) -> None:
+    """Shows the rates that fit would use, without training.
+
+    Args:
+        output: A .png, .svg or .csv file to write.
+        ckpt_path: Preview a resume from this checkpoint.
+        weights_only: Accepted so that a config saved by fit can be given. It has no effect here.
+    """

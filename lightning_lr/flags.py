@@ -1,0 +1,93 @@
+"""The flags that `ScheduleCLI` and the `lightning-lr` command share."""
+
+import contextlib
+import functools
+import inspect
+import io
+import pkgutil
+import re
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from lightning_lr import compat  # noqa: F401 (a class goes by its short name once it is imported)
+from lightning_lr.compat.base import DropIn
+from lightning_lr.compat.paddle import LearningRateDecay
+from lightning_lr.control.cooldown import Cooldown
+from lightning_lr.control.plateau import Plateau
+from lightning_lr.schedules import checks
+from lightning_lr.schedules.base import Schedule
+from lightning_lr.schedules.value import subclasses
+from lightning_lr.trainer.callback import ScheduleCallback
+
+OPTIONS = "schedule_options"
+_PARTS = ("schedule", "plateau", "cooldown")
+_SCHEDULES = (Schedule, DropIn, LearningRateDecay)
+
+
+def add_flags(parser: Any) -> None:
+    parser.add_subclass_arguments(
+        _SCHEDULES,
+        "schedule",
+        skip={"optimizer"},
+        instantiate=False,
+        required=False,
+        as_group=False,
+        fail_untyped=False,
+        help="The schedule's class, such as Cosine. Its arguments follow, as in --schedule.warmup=100.",
+    )
+    for name, cls, example in (("plateau", Plateau, "monitor=val_loss"), ("cooldown", Cooldown, "length=100")):
+        text = f"{inspect.getdoc(cls) or ''}".partition("\n")[0]
+        parser.add_argument(f"--{name}", type=cls | None, help=f"{text} For example --{name}.{example}.")
+    parser.add_class_arguments(ScheduleCallback, OPTIONS, skip=set(_PARTS), instantiate=False)
+
+
+def given_options(config: Any) -> dict[str, Any]:
+    """The arguments of `ScheduleCallback` that a parsed config sets."""
+    defaults = inspect.signature(ScheduleCallback).parameters
+    parts = {name: _built(config.get(name)) for name in _PARTS}
+    options = parts | dict(config[OPTIONS].items())
+    return {name: value for name, value in options.items() if name in defaults and value != defaults[name].default}
+
+
+def _built(setting: Any) -> Any:
+    setting = setting.as_dict() if hasattr(setting, "as_dict") else setting
+    if isinstance(setting, list | tuple):
+        return [_built(item) for item in setting]
+    if not isinstance(setting, dict) or "class_path" not in setting:
+        return setting
+    cls = pkgutil.resolve_name(setting["class_path"])
+    given = (setting.get("init_args") or {}) | (setting.get("dict_kwargs") or {})
+    arguments = {name: _built(value) for name, value in given.items()}
+    if not issubclass(cls, DropIn):
+        return cls(**arguments)
+    # fairseq's class takes its config before the optimizer.
+    return functools.partial(cls, *([arguments.pop("cfg")] if "cfg" in arguments else []), **arguments)
+
+
+@contextlib.contextmanager
+def spelling_hints() -> Iterator[None]:
+    """Follows the parser's complaint about a name with the nearest valid one."""
+    complaint = io.StringIO()
+    try:
+        with contextlib.redirect_stderr(complaint):
+            yield
+    except SystemExit:
+        complaint.write(hint(complaint.getvalue().partition("error:")[2]))
+        raise
+    finally:
+        sys.stderr.write(complaint.getvalue())
+
+
+def hint(complaint: str) -> str:
+    if not re.search("|".join(_PARTS), complaint, re.IGNORECASE):
+        return ""
+    classes = [cls for root in (*_SCHEDULES, Plateau, Cooldown) for cls in subclasses(root) if cls.__name__[0] != "_"]
+    names = {cls.__name__ for cls in classes}
+    names |= {name for cls in (*classes, ScheduleCallback) for name in inspect.signature(cls).parameters}
+    names |= {*_PARTS, OPTIONS, "class_path", "init_args"}
+    for typed in re.findall(r"""(?:['"]|--|string: |class: |value: )([\w.]+)""", complaint):
+        for word in (word for word in typed.split(".") if word not in names):
+            if nearest := checks.suggestion(word, names, cutoff=0.75):
+                return f"{word!r} is not known.{nearest}\n"
+    return ""

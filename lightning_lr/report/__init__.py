@@ -1,0 +1,1 @@
+"""Previews and explanations. Nothing here is imported until it is asked for."""

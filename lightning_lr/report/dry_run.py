@@ -1,0 +1,161 @@
+"""`preview`: a real fit of a copy of the model, in one process, that stops before its first batch."""
+
+import contextlib
+import copy
+import importlib
+import logging
+import warnings
+from collections.abc import Iterator, Sized
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.utilities.seed import isolate_rng
+
+from lightning_lr.report.preview import Preview, unknowns_of
+from lightning_lr.report.track import Track
+from lightning_lr.schedules import checks
+from lightning_lr.trainer import internals, neighbours, run_length, watchdog
+from lightning_lr.trainer.callback import schedule_callbacks
+
+_SHAPE_THE_PLAN = (
+    "ScheduleCallback",
+    "GradientAccumulationScheduler",
+    "Timer",
+    "StochasticWeightAveraging",
+    "BaseFinetuning",
+)
+_DECIDED_IN_THE_RUN = {
+    "StochasticWeightAveraging": "the rates after StochasticWeightAveraging takes over.",
+    "BaseFinetuning": "groups that fine-tuning adds later.",
+    "LearningRateFinder": "the peak that LearningRateFinder will choose.",
+    "BatchSizeFinder": "the length after BatchSizeFinder has chosen a batch size.",
+}
+_PREFIX = "lightning_lr: "
+
+
+def preview(
+    trainer: Trainer,
+    model: LightningModule,
+    train_dataloaders: Any = None,
+    val_dataloaders: Any = None,
+    datamodule: LightningDataModule | None = None,
+    ckpt_path: str | Path | None = None,
+) -> Preview:
+    """What `trainer.fit` would do to every scheduled value, given the same arguments.
+
+    It trains nothing, reads no batch and changes none of its arguments. It copies the model once.
+    """
+    if neighbours.is_a(train_dataloaders, "LightningDataModule"):
+        train_dataloaders, datamodule = None, train_dataloaders
+    model, datamodule = copy.deepcopy(model), copy.copy(datamodule)
+    for source in (model, datamodule):
+        if source is not None and train_dataloaders is None:
+            _spare_its_loader(source)
+    if neighbours.is_a(trainer.strategy, "ModelParallelStrategy") and any(True for _ in model.parameters()):
+        model.configure_model = lambda: None  # type: ignore[method-assign]  # Sharding needs the other processes.
+    with _quiet(), isolate_rng(), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            _stand_in(trainer).fit(model, _own_copy(train_dataloaders), datamodule=datamodule, ckpt_path=ckpt_path)
+        except _Planned as planned:
+            result = planned.preview
+        else:
+            raise ValueError("This fit would train no step: check the Trainer's limits and the loader's length.")
+    ours = [str(warning.message) for warning in caught if str(warning.message).startswith(_PREFIX)]
+    result.warnings = [message.removeprefix(_PREFIX) for message in ours]
+    result.unknowns += [what for name, what in _DECIDED_IN_THE_RUN.items() if neighbours.find(trainer, name)]
+    for message in result.warnings:
+        checks.warn(message)
+    return result
+
+
+class _Planned(Exception):
+    def __init__(self, preview: Preview) -> None:
+        self.preview = preview
+
+
+def _plan(trainer: Trainer) -> Preview:
+    result = Preview([], [], [])
+    for callback in schedule_callbacks(trainer):
+        if (fit := callback._fit) is None:
+            continue
+        fit.plan(callback._state_to_continue(fit))
+        controller, run = fit.controller, fit.controller.plan.run
+        limits = run_length.measure(trainer, run.interval, None, run.epoch_sizes, controller.state.epoch)
+        if limits.total is not None and fit.rule.cooldown is None and controller.state.cooling is None:
+            watchdog.check_end(controller, limits.total, fit.warn)
+        end = limits.total_steps if run.epoch_sizes or run.interval == "step" else limits.total_epochs
+        result._tracks.append(Track(controller, fit.rule.total_steps if end is None else end))
+        result.unknowns += unknowns_of(fit.rule, controller)
+    if not result._tracks:
+        raise ValueError("There is nothing to preview: neither the Trainer nor the module has a schedule.")
+    return result
+
+
+def _stand_in(real: Trainer) -> Any:
+    """A Trainer with the real one's limits, which splits its data as if the other processes were there."""
+    base = next(cls for cls in reversed(type(real).__mro__) if cls.__name__ == "Trainer")
+    package: Any = importlib.import_module(base.__module__.removesuffix(".trainer.trainer"))
+
+    class Probe(package.Callback):  # type: ignore[misc]
+        def setup(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+            kept = [c for c in neighbours.callbacks_of(trainer) if neighbours.is_a(c, *_SHAPE_THE_PLAN)]
+            neighbours.set_callbacks(trainer, [self, *kept])
+
+        def on_train_start(self, trainer: Trainer, *args: Any) -> None:
+            raise _Planned(_plan(trainer))
+
+    class LengthsOnly(package.strategies.SingleDeviceStrategy):  # type: ignore[misc]
+        is_distributed = internals.uses_distributed_sampler(real)
+        handles_gradient_accumulation = real.strategy.handles_gradient_accumulation
+
+        def process_dataloader(self, dataloader: Any) -> object:
+            with contextlib.suppress(TypeError, NotImplementedError):
+                if isinstance(dataloader, Sized):
+                    return range(len(dataloader))
+            return iter(())
+
+    class StandIn(package.Trainer):  # type: ignore[misc]
+        num_devices, num_nodes, world_size = real.num_devices, real.num_nodes, real.num_devices * real.num_nodes
+        distributed_sampler_kwargs = {"num_replicas": internals.data_parallel_size(real), "rank": 0}  # noqa: RUF012
+
+    kept = [c for c in neighbours.callbacks_of(real) if neighbours.is_a(c, *_SHAPE_THE_PLAN)]
+    scheduled = neighbours.find(real, "GradientAccumulationScheduler") is not None
+    stand_in = StandIn(
+        accelerator="cpu",
+        strategy=LengthsOnly(),
+        callbacks=[Probe(), *(copy.deepcopy(c) for c in kept if getattr(c, "_made_by", None) is None)],
+        max_epochs=real.max_epochs,
+        max_steps=real.max_steps,
+        limit_train_batches=real.limit_train_batches,
+        accumulate_grad_batches=1 if scheduled else real.accumulate_grad_batches,
+        default_root_dir=real.default_root_dir,
+        limit_val_batches=0,
+        logger=False,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+    )
+    stand_in.fast_dev_run = getattr(real, "fast_dev_run", False)
+    return stand_in
+
+
+def _own_copy(loaders: Any) -> Any:
+    """Lightning writes into a `CombinedLoader`."""
+    return copy.copy(loaders) if neighbours.is_a(loaders, "CombinedLoader") else loaders
+
+
+def _spare_its_loader(source: Any) -> None:
+    hook = source.train_dataloader
+    source.train_dataloader = lambda: _own_copy(hook())
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    before = logging.root.manager.disable
+    logging.disable(max(before, logging.INFO))
+    try:
+        yield
+    finally:
+        logging.disable(before)

@@ -1,0 +1,159 @@
+"""`Preview`: what a run's rules will do, as text, pictures and numbers."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from lightning_lr.control.controller import Controller, Plan
+from lightning_lr.control.resume import needs
+from lightning_lr.control.state import Group
+from lightning_lr.extras import MissingExtraError
+from lightning_lr.report import drawing, text
+from lightning_lr.report.drawing import Chart, Line
+from lightning_lr.report.track import Track
+from lightning_lr.schedules import checks
+from lightning_lr.schedules.base import Schedule, plain_run
+from lightning_lr.schedules.lengths import MAX_LENGTH
+from lightning_lr.trainer import watchdog
+from lightning_lr.trainer.rule import Rule
+
+MOST_CSV_ROWS = 200_000
+_MOST_PHASES = 24
+
+
+@dataclass(repr=False)
+class Preview:
+    """Print it, `save` it, or read its `values`. `unknowns` says what only the run itself can decide."""
+
+    _tracks: list[Track]
+    warnings: list[str]
+    unknowns: list[str]
+
+    @property
+    def total_steps(self) -> int | None:
+        return next((track.known_end for track in self._tracks if track.unit == "step"), None)
+
+    def values(self) -> dict[str, list[float]]:
+        """Under each logged key, the value of every update to come. For a very long run, use `at`."""
+        values: dict[str, list[float]] = {}
+        for track in self._tracks:
+            rows = [track.at(step) for step in range(track.start, track.end)]
+            values |= {name: [row[index] for row in rows] for index, name in enumerate(track.names)}
+        return values
+
+    def at(self, step: int) -> dict[str, float]:
+        return {name: value for t in self._tracks for name, value in zip(t.names, t.at(step), strict=True)}
+
+    def save(self, path: str | Path) -> None:
+        """Write a .png, .svg or .csv file."""
+        drawing.save(path, self._charts, self._rows)
+
+    def show(self, output: str | Path | None = None) -> None:
+        if output is not None:
+            self.save(output)
+        text.emit(f"{self}\n\nWrote {text.plain(output)}" if output is not None else str(self))
+
+    def _charts(self) -> list[Chart]:
+        return [Chart(repr(t.controller.plan.schedule), t.unit, planned_lines(t)) for t in self._tracks]
+
+    def _rows(self) -> Iterator[list[object]]:
+        tracks = self._tracks
+        start, end = min(track.start for track in tracks), max(track.end for track in tracks)
+        sampled = end - start > MOST_CSV_ROWS
+        yield [tracks[0].unit, *(name for track in tracks for name in track.names)]
+        for step in sorted({step for t in tracks for step in t.samples()}) if sampled else range(start, end):
+            yield [step, *self.at(step).values()]
+
+    def __repr__(self) -> str:
+        blocks = [block for track in self._tracks for block in _describe(track)]
+        notes = [f"Not known in advance: {unknown}" for unknown in self.unknowns]
+        notes += [f"Warning: {warning}" for warning in self.warnings]
+        return "\n\n".join(block for block in [*blocks, "\n".join(map(text.paragraph, notes))] if block)
+
+
+def planned_lines(track: Track, most: int | None = None) -> list[Line]:
+    steps = track.samples()
+    rows = [track.at(step) for step in steps]
+    shown = drawing.spread(len(track.names))[:most]
+    return [Line(track.names[index], steps, [row[index] for row in rows]) for index in shown]
+
+
+def _describe(track: Track) -> list[str]:
+    controller, names = track.controller, track.names
+    length = "with no known end" if track.known_end is None else f"over {track.known_end:,} {track.unit}s"
+    heading = text.paragraph(f"{controller.state.hyperparameter}: {controller.plan.schedule!r} {length}")
+    if not names:
+        return [heading, "Its groups have yet to be added."]
+    try:
+        plot = drawing.in_terminal(Chart("", track.unit, planned_lines(track)))
+    except MissingExtraError as error:
+        plot = text.paragraph(f"No plot. {error}")
+    shown = "" if len(names) == 1 else f" of {names[0]}"
+    rows = [["phase", f"first {track.unit}", f"last {track.unit}", f"first value{shown}", "last value"]]
+    for name, first, last in _phases(track):
+        rows.append([name, f"{first:,}", f"{last:,}", f"{track.at(first)[0]:.4g}", f"{track.at(last)[0]:.4g}"])
+    columns = zip(names, controller.peaks, track.at(max(track.end - 1, track.start)), strict=True)
+    groups = [["group", "peak", "last value"], *([name, f"{peak:.4g}", f"{last:.4g}"] for name, peak, last in columns)]
+    return [heading, plot, text.table(rows), text.table(groups) if len(names) > 1 else ""]
+
+
+def _phases(track: Track) -> list[tuple[str, int, int]]:
+    controller = track.controller
+    if controller.state.cooling is not None:
+        return [("cooldown", track.start, track.end - 1)]
+    stretches = controller.stretches(_MOST_PHASES, track.end)
+    clipped = [(name, max(start, track.start), (end or 0) - 1) for name, start, end in stretches]
+    return [(name, first, last) for name, first, last in clipped if first <= last]
+
+
+def unknowns_of(rule: Rule, controller: Controller) -> list[str]:
+    unknowns = []
+    if controller.state.cooling is None:
+        if controller.plan.plateau is not None:
+            unknowns.append(f"plateau cuts, which depend on {controller.plan.plateau.monitor}.")
+        if rule.cooldown is not None:
+            unknowns.append(f"when {rule.cooldown!r} starts.")
+    return unknowns
+
+
+def preview_rule(rule: Rule, total_steps: float | None, steps_per_epoch: float | None, peak: float) -> Preview:
+    """A rule outside any Trainer, on one group."""
+    total = rule.total_steps if total_steps is None else checks.whole_number("total_steps", total_steps, at_least=1)
+    if total is not None and total > MAX_LENGTH:
+        raise ValueError(f"total_steps is beyond the limit of {MAX_LENGTH:.0e}: give a shorter run.")
+    if rule.interval == "epoch" and steps_per_epoch is None:
+        raise ValueError("This schedule counts epochs: give --steps_per_epoch.")
+    plan = Plan(rule.schedule, rule.plateau, plain_run(total, steps_per_epoch, rule.interval))
+    controller = _on_one_group(plan, rule.hyperparameter, checks.number("peak", peak))
+    idle = watchdog.foreseen_idle_epoch(controller)
+    return Preview(
+        [Track(controller, total)], controller.notes + ([idle] if idle else []), unknowns_of(rule, controller)
+    )
+
+
+def sketch(schedule: Schedule) -> bytes | None:
+    """A schedule alone, for a notebook. Without matplotlib, the notebook falls back on its repr."""
+    controller = _in_made_up_run(schedule)
+    run = controller.plan.run
+    assumed = [f"{run.total:,} steps"] if run.total else []
+    assumed += [f"{size} steps an epoch" for _, size in run.epoch_sizes]
+    unit = f"step (assuming {', '.join(assumed)})" if assumed else "step"
+    try:
+        return drawing.picture([Chart(repr(schedule), unit, planned_lines(Track(controller, run.total)))], "png")
+    except MissingExtraError:
+        return None
+
+
+def _in_made_up_run(schedule: Schedule) -> Controller:
+    """The run that assumes least, and is long enough for the schedule's warmup and milestones."""
+    totals = [10**power for power in range(3, 10)]
+    per_epoch = 100 if needs(schedule, plain_run(totals[-1], None)) else None
+    for total in totals if needs(schedule, plain_run(None, per_epoch)) else [None]:
+        controller = _on_one_group(Plan(schedule, None, plain_run(total, per_epoch)), "share of the peak", 1.0)
+        if not controller.notes and 2 * controller.curve.warmup <= (total or 0):
+            break
+    return controller
+
+
+def _on_one_group(plan: Plan, name: str, peak: float) -> Controller:
+    return Controller(plan, plan.new_state(name, [Group(0, 0, name, peak, peak)]))

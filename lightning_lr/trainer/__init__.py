@@ -1,0 +1,1 @@
+"""The callback, and the ways in that build one."""

@@ -1,0 +1,34 @@
+"""What rank zero tells the user."""
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.utilities import rank_zero_info
+
+from lightning_lr.control.history import Event, sentence
+from lightning_lr.schedules import checks
+
+
+def say(line: str) -> None:
+    rank_zero_info(f"lightning_lr: {line}")
+
+
+def announce(event: Event | None) -> None:
+    if event is not None:
+        say(sentence(event))
+
+
+class Warner:
+    """Warns on rank zero, once for each topic."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self._topics: set[str] = set()
+
+    def __call__(self, message: str, topic: str | None = None) -> None:
+        if (topic or message) not in self._topics and self._trainer.is_global_zero:
+            self._topics.add(topic or message)
+            checks.warn(message)
+
+    def about_length(self, message: str, topic: str | None = None) -> None:
+        """A `fast_dev_run` is cut short on purpose."""
+        if not getattr(self._trainer, "fast_dev_run", False):
+            self(message, topic)

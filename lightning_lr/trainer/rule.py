@@ -1,0 +1,94 @@
+"""The callback's options, checked once."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from lightning_lr.compat.base import Translation, translate
+from lightning_lr.control.cooldown import Cooldown
+from lightning_lr.control.plateau import Plateau
+from lightning_lr.control.resume import ON_CHANGE
+from lightning_lr.optim.binding import tidy_hyperparameter, tidy_selection
+from lightning_lr.schedules import checks
+from lightning_lr.schedules.base import Schedule, as_schedule
+from lightning_lr.schedules.decays import Constant
+from lightning_lr.schedules.lengths import Length, tidy
+from lightning_lr.schedules.value import as_value
+
+
+@dataclass(frozen=True)
+class Rule:
+    schedule: Schedule
+    plateau: Plateau | None
+    cooldown: Cooldown | None
+    interval: str
+    optimizer: int | None
+    groups: tuple[int | str, ...] | None
+    hyperparameter: str
+    new_group_warmup: Length
+    total_steps: int | None
+    on_change: str
+    log: bool
+
+    @property
+    def sets_rate(self) -> bool:
+        return self.hyperparameter == "lr"
+
+    @classmethod
+    def of(cls, options: Mapping[str, Any]) -> "Rule":
+        given = options["schedule"]
+        if isinstance(given, Translation):
+            translation = given
+        else:
+            translation = Translation(Constant() if given is None else as_schedule(given))
+        optimizer, total = options["optimizer"], options["total_steps"]
+        if options["groups"] is not None and translation.groups is not None:
+            raise ValueError("Both groups= and scheduler_groups= were given: keep one of them.")
+        return cls(
+            schedule=translation.schedule,
+            plateau=_plateau(as_value(Plateau, options["plateau"]), translation.plateau),
+            cooldown=as_value(Cooldown, options["cooldown"]),
+            interval=_interval(options["interval"], translation.interval, getattr(given, "_interval", "step")),
+            optimizer=None if optimizer is None else checks.whole_number("optimizer", optimizer),
+            groups=tidy_selection(translation.groups if options["groups"] is None else options["groups"]),
+            hyperparameter=tidy_hyperparameter(options["hyperparameter"]),
+            new_group_warmup=tidy("new_group_warmup", options["new_group_warmup"]),
+            total_steps=None if total is None else checks.whole_number("total_steps", total, at_least=1),
+            on_change=checks.choice("on_change", options["on_change"], ON_CHANGE),
+            log=checks.flag("log", options["log"]),
+        )
+
+
+def translated(schedule: Any) -> Any:
+    """A factory becomes its plan at once: a lambda could not be sent to spawned processes."""
+    is_schedule_class = isinstance(schedule, type) and issubclass(schedule, Schedule)
+    if callable(schedule) and not is_schedule_class and not hasattr(schedule, "_as_schedule"):
+        return translate(schedule)
+    return schedule
+
+
+def _interval(given: str | None, decided: str | None, usual: str) -> str:
+    if given is None:
+        return decided or usual
+    interval = checks.choice("interval", given, ("step", "epoch"))
+    if decided not in (None, interval):
+        raise ValueError(
+            f"interval={interval!r} contradicts the scheduler, which counts {decided}s (for timm, t_in_epochs "
+            "decides that). Leave interval out."
+        )
+    return interval
+
+
+def _plateau(given: Plateau | None, own: Plateau | None) -> Plateau | None:
+    """A drop-in class with a plateau rule of its own still needs to be told the metric."""
+    if own is None:
+        return given
+    if given is None:
+        raise ValueError('This scheduler needs a metric: name it with plateau=Plateau("val_loss").')
+    for name in ("mode", "factor", "patience", "threshold"):
+        if name in given._arguments and getattr(given, name) != getattr(own, name):
+            raise ValueError(
+                f"Plateau's {name}={getattr(given, name)!r} contradicts the scheduler's config, which gives "
+                f"{getattr(own, name)!r}. Give Plateau only the metric's name."
+            )
+    return type(own)(**own._arguments | given._arguments)
