@@ -28,11 +28,11 @@ class Plan:
 
 
 class Controller:
-    """`warmup` is the length that an ended warmup keeps. `notes` are for the caller to warn of."""
+    """`notes` are for the caller to warn of."""
 
-    def __init__(self, plan: Plan, state: State, warmup: float | None = None) -> None:
+    def __init__(self, plan: Plan, state: State) -> None:
         self.plan, self.state = plan, state
-        self._span = Span.of(plan.run, state.groups[0].peak if state.groups else 1.0, warmup)
+        self._span = Span.of(plan.run, state.groups[0].peak if state.groups else 1.0, state.kept_warmup)
         self.curve: Curve = resolve(plan.schedule, self._span)
         state.warmup, state.length = self.curve.warmup, self.curve.length
         self.regroup()
@@ -189,7 +189,7 @@ class Controller:
     def position(self, tick: float) -> int:
         """A tick as a step. Epochs of unknown size stay epochs."""
         run = self.plan.run
-        return int(run.step_at(math.ceil(tick))) if run.interval == "epoch" and run.epoch_sizes else math.ceil(tick)
+        return int(run.step_at(math.ceil(tick))) if run.interval != run.unit else math.ceil(tick)
 
     def stretches(self, most: int, end: int | None) -> list[tuple[str, int, int | None]]:
         """The name, start and end of the phases before `end`. Those after the first `most` count as one."""
@@ -201,11 +201,9 @@ class Controller:
 
     def summary(self) -> str:
         run = self.plan.run
-        in_steps = run.interval == "step" or run.epoch_sizes
-        total, unit = (run.total_steps, "steps") if in_steps else (run.total_epochs, "epochs")
         phases = ", ".join(
             f"{name} from {start}" if end is None else f"{name} {start}-{end}"
-            for name, start, end in self.stretches(_PHASES_IN_A_LINE, total)
+            for name, start, end in self.stretches(_PHASES_IN_A_LINE, run.end)
         )
-        length = f"{unit} with no known end" if total is None else f"{total} {unit}"
+        length = f"{run.unit}s with no known end" if run.end is None else f"{run.end} {run.unit}s"
         return f"{length}{', held through each epoch' if run.interval == 'epoch' else ''}: {phases}"

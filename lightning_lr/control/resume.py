@@ -8,7 +8,7 @@ from typing import Any
 from lightning_lr.control.controller import Controller, Plan
 from lightning_lr.control.plateau import Plateau, PlateauProgress
 from lightning_lr.control.state import Group, State
-from lightning_lr.schedules.base import Schedule
+from lightning_lr.schedules.base import Schedule, resolve
 from lightning_lr.schedules.run import Run, Span, UnknownLengthError
 from lightning_lr.schedules.value import describe_form
 
@@ -46,8 +46,8 @@ def resume(plan: Plan, groups: list[Group], saved: State, on_change: str) -> tup
         _follow(state, launched, saved, new_peaks)
         if curve_changes:
             state.smooth_since = None
-    kept_warmup = saved.warmup if saved.warmed_up and saved.run.interval == plan.run.interval else None
-    controller = Controller(plan, state, kept_warmup)
+            state.kept_warmup = _warmup_to_keep(plan, saved)
+    controller = Controller(plan, state)
     if not changes or not state.groups:
         return controller, None
 
@@ -60,8 +60,19 @@ def resume(plan: Plan, groups: list[Group], saved: State, on_change: str) -> tup
     return controller, (
         f"The plan differs from the one saved at step {saved.step:.0f}: {'; '.join(changes)}. With "
         f"on_change={on_change!r}, {state.groups[shown].name} was {was:.4g} and is now {new:.4g}."
-        f"{_outlook(controller, launched.run, on_change, kept_warmup)}"
+        f"{_outlook(controller, launched.run, on_change)}"
     )
+
+
+def _warmup_to_keep(plan: Plan, saved: State) -> float | None:
+    if not saved.warmed_up:
+        return None
+    old, new, ticks = saved.run, plan.run, saved.warmup
+    if old.interval != new.interval:
+        if not old.epoch_sizes:
+            return min(ticks, saved.step if new.interval == "step" else saved.epoch)
+        ticks = int(old.step_at(int(ticks)) if new.interval == "step" else old.epoch_at(int(ticks)))
+    return None if resolve(plan.schedule, Span.of(new)).warmup in (0, ticks) else ticks
 
 
 def _same_peak(group: Group, old: Group) -> bool:
@@ -158,13 +169,13 @@ def _has_decayed(saved: State) -> bool:
     return ended and any(group.curve_value != group.peak for group in saved.groups)
 
 
-def _outlook(controller: Controller, launched: Run, on_change: str, kept_warmup: float | None) -> str:
+def _outlook(controller: Controller, launched: Run, on_change: str) -> str:
     state, end = controller.state, controller.curve.length
     unit = state.run.interval
     if state.cooling is not None:
         return " The cooldown goes on from the value in use."
     if on_change == "keep" and end is not None and (launched.total is None or end < launched.total):
         return f" The saved plan ends at {unit} {end:.0f}, and holds {controller.values_at(end)[0]:.4g} from there."
-    held = f" The warmup has ended and keeps its {kept_warmup:.0f} {unit}s." if kept_warmup else ""
+    held = f" The warmup has ended and keeps its {state.kept_warmup:.0f} {unit}s." if state.kept_warmup else ""
     others = " or ".join(repr(other) for other in ON_CHANGE if other != on_change)
     return f"{held} The other choices are {others}."

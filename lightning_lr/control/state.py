@@ -54,6 +54,7 @@ class State:
     warmup: float = 0  # The curve's warmup and length, in ticks.
     length: float | None = None
     warmed_up: bool = False
+    kept_warmup: float | None = None  # The length of a warmup that had ended when the plan changed.
     smooth_since: float | None = None
     plateau_progress: PlateauProgress = field(default_factory=PlateauProgress)
     cooling: Cooling | None = None
@@ -104,6 +105,7 @@ class State:
             "cooling": self.cooling is None or self.cooling.shape in FALLING_SHAPES,
             "plateau_progress": max(self.plateau_progress.scale, self.plateau_progress.scale_in_use) <= 1,
             "schedule": "class_path" in self.schedule,
+            "plateau": self.plateau is None or "class_path" in self.plateau,
         }
         for name in (name for name, good in valid.items() if not good):
             raise damaged(f"{name} is {brief(getattr(self, name))}")

@@ -151,6 +151,9 @@ class ScheduledLR(LRScheduler):
     def _update_lr(self, epoch: int | None = None) -> None:
         self.step(epoch)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_factor": None, "_quick_until": 0}
+
     def state_dict(self) -> dict[str, Any]:
         return self._caught_up().state_dict()
 

@@ -85,8 +85,7 @@ def _plan(trainer: Trainer) -> Preview:
         limits = run_length.measure(trainer, run.interval, None, run.epoch_sizes, controller.state.epoch)
         if limits.total is not None and fit.rule.cooldown is None and controller.state.cooling is None:
             watchdog.check_end(controller, limits.total, fit.warn)
-        end = limits.total_steps if run.epoch_sizes or run.interval == "step" else limits.total_epochs
-        result._tracks.append(Track(controller, fit.rule.total_steps if end is None else end))
+        result._tracks.append(Track(controller, run.end if limits.end is None else limits.end))
         result.unknowns += unknowns_of(fit.rule, controller)
     if not result._tracks:
         raise ValueError("There is nothing to preview: neither the Trainer nor the module has a schedule.")

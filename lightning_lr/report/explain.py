@@ -28,9 +28,7 @@ class _SavedRule:
         self.no_future = "StochasticWeightAveraging sets the rate from here on." if loop.handed_to_swa else ""
         try:
             plan = Plan(Schedule.from_dict(state.schedule), self.plateau, state.run)
-            self.track = Track(Controller(plan, state, state.warmup if state.warmed_up else None), None)
-            end = state.run.total_steps if self.track.unit == "step" else state.run.total_epochs
-            self.track = Track(self.track.controller, end)
+            self.track = Track(Controller(plan, state), state.run.end)
             self.track.at(self.track.start)
         except (TypeError, ValueError, NotImplementedError):
             self.track = None

@@ -22,9 +22,7 @@ class Track:
 
     @property
     def unit(self) -> str:
-        """Steps, unless the rule counts epochs of unknown size."""
-        run = self.controller.plan.run
-        return "epoch" if run.interval == "epoch" and not run.epoch_sizes else "step"
+        return self.controller.plan.run.unit
 
     @property
     def start(self) -> int:
@@ -52,7 +50,7 @@ class Track:
 
     def _tick(self, step: int) -> int:
         run = self.controller.plan.run
-        return math.floor(run.epoch_at(step)) if run.interval == "epoch" and run.epoch_sizes else step
+        return math.floor(run.epoch_at(step)) if run.interval != run.unit else step
 
     def samples(self) -> list[int]:
         """Even spacing alone would miss a short phase, so each bucket adds the first boundaries within it."""

@@ -21,6 +21,11 @@ def path_of(thing: type | types.FunctionType) -> str:
     return f"{thing.__module__.replace('__mp_main__', '__main__')}.{thing.__qualname__}"
 
 
+def is_local(thing: object) -> bool:
+    """Whether it is a lambda or a closure."""
+    return isinstance(thing, types.FunctionType) and "<" in thing.__qualname__
+
+
 def name_of(function: Callable[..., Any]) -> str:
     if isinstance(function, Absent):
         return function.name
@@ -28,7 +33,7 @@ def name_of(function: Callable[..., Any]) -> str:
         return name_of(function.__func__)
     if not isinstance(function, types.FunctionType):
         return _without_addresses(function)
-    if "<" not in function.__qualname__:
+    if not is_local(function):
         return path_of(function)
     # Lambdas and closures share names, so their code and the numbers they hold tell them apart.
     code = function.__code__
@@ -53,7 +58,8 @@ class Absent:
         if function is None:
             raise ValueError(
                 f"the function {self.name} was saved by name only. Build the schedule from it in this "
-                "process, for example by passing it to load_from_checkpoint."
+                "process, for example by passing it to load_from_checkpoint. For spawned processes, define "
+                "it with def at the top of a module."
             )
         return float(function(*args))
 

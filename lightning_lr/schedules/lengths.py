@@ -43,7 +43,7 @@ def parse(value: object, name: str = "length", *, allow_time: bool = False) -> A
         raise refuse(f"is not a length: {spellings}")
     if isinstance(value, int) and value > MAX_LENGTH:  # Too many digits to print, perhaps.
         raise refuse(too_long)
-    text = "-" if isinstance(value, int) and value < 0 else str(value).strip().lower()
+    text = "-" if isinstance(value, int) and value < 0 else " ".join(str(value)[: 2 * _MAX_CHARACTERS].lower().split())
     if text.startswith("-"):
         raise refuse("is negative: a length is 0 or more")
     match = _TEXT.fullmatch(text) if len(text) <= _MAX_CHARACTERS else None

@@ -1,5 +1,6 @@
 """Schedules that rise again."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -64,7 +65,7 @@ class OneCycle(Decay):
     [0.5, 0.75, 1.0, 0.5, 0.0]
 
     Args:
-        rise: The length of the rise from the base to the peak.
+        rise: The length of the rise from the base to the peak. A percentage is one of the cycle.
         shape: "cosine" or "linear".
         three_phase: Return to the base as fast as it rose, then fall to the end.
         base_factor: Where the rise starts, as a share of the peak.
@@ -91,7 +92,7 @@ class OneCycle(Decay):
         self.end_factor, self.end_value = factor_or_value("end", end_factor, end_value, _END_FACTOR)
 
     def _body(self, span: Span, warmup: float) -> Curve:
-        base, rise = Level(self.base_factor), max(float(span.exact_ticks(self.rise) - 1), 0)
+        base, rise = Level(self.base_factor), max(float(replace(span, whole=span.room).exact_ticks(self.rise) - 1), 0)
         parts: list[tuple[float, Curve]] = [(0, ramp(base, PEAK, rise, self.shape, "rise"))]
         if self.three_phase:
             parts.append((rise, ramp(PEAK, base, rise, self.shape, "return")))

@@ -49,6 +49,16 @@ class Run:
         """The run's length in ticks."""
         return self.total_steps if self.interval == "step" else self.total_epochs
 
+    @property
+    def unit(self) -> str:
+        """What positions are shown in: steps, unless the ticks are epochs of unknown size."""
+        return "step" if self.epoch_sizes else self.interval
+
+    @property
+    def end(self) -> int | None:
+        """The run's length in that unit."""
+        return self.total_steps if self.unit == "step" else self.total_epochs
+
     def step_at(self, epoch: Fraction | int) -> Fraction:
         stretches = self._stretches(epoch)
         return Fraction(sum((min(epoch, end) - first) * size for first, end, size in stretches if epoch > first))

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, SupportsIndex, TypeVar
 
 from lightning_lr.schedules.checks import brief, check_size, suggestion
-from lightning_lr.schedules.functions import name_of, path_of
+from lightning_lr.schedules.functions import is_local, name_of, path_of
 
 MAX_DEPTH = 16
 _TOO_DEEP = f"Schedules nest at most {MAX_DEPTH} deep. Put the parts side by side in one Chain or Product."
@@ -101,7 +101,8 @@ class Value(metaclass=_ValueType):
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         # Checkpoints must open with weights_only=True, so they get the plain form and name no user code.
-        if int(protocol) <= _TORCH_SAVE_PROTOCOL:
+        # So does a schedule with a lambda, which pickle would refuse.
+        if int(protocol) <= _TORCH_SAVE_PROTOCOL or any(map(is_local, self._arguments.values())):
             return unpickle, (self.to_dict(),)
         return functools.partial(type(self), **self._arguments), ()
 

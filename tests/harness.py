@@ -1,0 +1,160 @@
+"""A tiny model in a real Trainer, whose optimizer records the values that each update really used."""
+
+import json
+import math
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
+from packaging.version import Version
+from torch.utils.data import DataLoader, IterableDataset
+
+ROOT = Path(__file__).parents[1]
+DATA = ROOT / "tests" / "data"
+LIGHTNING = Version(sys.modules["lightning"].__version__)
+QUIET = {
+    "accelerator": "cpu",
+    "logger": False,
+    "enable_progress_bar": False,
+    "enable_model_summary": False,
+    "num_sanity_val_steps": 0,
+}
+COSINE_10_WARMUP_2 = [0, 0.5, *((1 + math.cos(math.pi * t / 8)) / 2 for t in range(8))]
+
+
+def needs_lightning(version):
+    return pytest.mark.skipif(Version(version) > LIGHTNING, reason=f"Lightning's own behaviour from {version} on")
+
+
+def recording(optimizer_class):
+    class Recording(optimizer_class):
+        def step(self, closure=None):
+            with torch.enable_grad():
+                loss = None if closure is None else closure()
+            groups = [{k: v for k, v in group.items() if k != "params"} for group in self.param_groups]
+            vars(self).setdefault("used", []).append([{**group, "lr": float(group["lr"])} for group in groups])
+            super().step()
+            return loss
+
+    return Recording
+
+
+SGD, AdamW = recording(torch.optim.SGD), recording(torch.optim.AdamW)
+
+
+def used(optimizer, group=0, key="lr"):
+    """One group's value in each update that it took part in."""
+    return [groups[group][key] for groups in getattr(optimizer, "used", []) if group < len(groups)]
+
+
+class Steps:
+    """The hooks of `Toy`, apart from a base class. The loss is the sum of the weights, so each gradient is 1."""
+
+    def build(self, peaks, metric):
+        self.weights = torch.nn.ParameterList(torch.zeros(2, dtype=torch.float64) for _ in range(3))
+        self.peaks, self.metric = peaks, metric
+
+    def training_step(self, batch, batch_idx):
+        loss = sum(weight.sum() for weight in self.weights)
+        self.log("train_loss", loss, batch_size=1)
+        return loss
+
+    def validation_step(self, batch, batch_idx, dataloader_idx=0):
+        self.log("val_loss", self.metric(self) if callable(self.metric) else self.metric, batch_size=1)
+
+    def groups(self):
+        """One group for each peak; the last takes the remaining weights."""
+        last = len(self.peaks) - 1
+        named = self.peaks if isinstance(self.peaks, dict) else dict.fromkeys(range(last + 1))
+        return [
+            {"params": list(self.weights)[i : None if i == last else i + 1], "lr": self.peaks[key]}
+            | ({"name": key} if isinstance(key, str) else {})
+            for i, key in enumerate(named)
+        ]
+
+    def configure_optimizers(self):
+        return SGD(self.groups())
+
+
+class Toy(Steps, LightningModule):
+    def __init__(self, peaks=(1.0,), metric=1.0):
+        super().__init__()
+        self.build(peaks, metric)
+
+
+class Stream(IterableDataset):
+    def __init__(self, length=10**9):
+        self.length = length
+
+    def __iter__(self):
+        return iter(range(self.length))
+
+
+def loader(batches):
+    return DataLoader(range(batches)) if isinstance(batches, int) else batches
+
+
+def trainer_with(*callbacks, cls=Trainer, **options):
+    saving = any(type(callback).__name__ == "ModelCheckpoint" for callback in callbacks)
+    return cls(callbacks=list(callbacks), **{**QUIET, "enable_checkpointing": saving, **options})
+
+
+def fit(*callbacks, model=None, batches=4, val=2, ckpt=None, **options):
+    trainer = trainer_with(*callbacks, **options)
+    trainer.fit(model or Toy(), loader(batches), loader(val), ckpt_path=ckpt)
+    return trainer
+
+
+def rates(*callbacks, **options):
+    return used(fit(*callbacks, **options).optimizers[0])
+
+
+def every_step(folder="steps"):
+    return ModelCheckpoint(folder, "{step}", every_n_train_steps=1, save_top_k=-1)
+
+
+def checkpoint_at(step, *callbacks, folder="steps", **options):
+    """Run to the end, and return the checkpoint that was saved on the way."""
+    fit(*callbacks, every_step(folder), **options)
+    return f"{folder}/step={step}.ckpt"
+
+
+def on(hook, action):
+    """A callback with one hook, which calls `action(trainer)`."""
+    return type("Hook", (Callback,), {hook: lambda self, trainer, *args, **kwargs: action(trainer)})()
+
+
+def at_step(step, action, hook="on_train_batch_end"):
+    return on(hook, lambda trainer: action(trainer) if trainer.global_step == step else None)
+
+
+def stop(trainer):
+    trainer.should_stop = True
+
+
+def reference(name):
+    cases = json.loads((DATA / "reference" / f"{name}.json").read_text())["cases"]
+    return pytest.mark.parametrize("case", cases, ids=lambda case: case["class"])
+
+
+def plain_optimizer(*peaks, cls=torch.optim.SGD):
+    return cls([{"params": [torch.nn.Parameter(torch.zeros(1))], "lr": peak} for peak in peaks])
+
+
+def current(optimizer):
+    return [float(group["lr"]) for group in optimizer.param_groups]
+
+
+def close(expected):
+    return pytest.approx(expected, rel=1e-9, abs=1e-16)
+
+
+def python(*arguments, timeout=240):
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=timeout, env=environment, check=False)

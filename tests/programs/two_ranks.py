@@ -1,0 +1,164 @@
+"""Runs scenarios on real processes. Each rank writes the rates that it used, for test_devices.py to judge."""
+
+import json
+import sys
+import warnings
+from pathlib import Path
+
+import torch
+from lightning.pytorch import Callback
+from lightning.pytorch.strategies import ModelParallelStrategy
+
+from lightning_lr import Cooldown, Cosine, Function, Linear, Plateau, ScheduleCallback, with_schedule
+from tests.harness import SGD, Toy, at_step, every_step, fit, used
+
+COLLECTIVES = ("all_reduce", "broadcast", "broadcast_object_list", "all_gather", "all_gather_object", "barrier")
+
+
+def report(name, rank, result):
+    Path(f"{name}.rank{rank}.json").write_text(json.dumps(result))
+
+
+class Reporter(Callback):
+    def __init__(self, name):
+        self.name = name
+
+    def on_train_start(self, trainer, module):
+        trainer.optimizers[0].used = []  # Loading a sharded optimizer makes a dummy step.
+
+    def on_train_end(self, trainer, module):
+        report(self.name, trainer.global_rank, used(trainer.optimizers[0]))
+
+
+def diverging(module):
+    """Alone, rank 0 would never cut."""
+    return 1 + (0.2 if module.global_rank else -0.1) * module.current_epoch
+
+
+def one(step, total):
+    return 1.0
+
+
+PLAN = {"schedule": Cosine(warmup=2) * Function(one), "plateau": Plateau(factor=0.5, patience=0)}
+
+
+def plan():
+    return ScheduleCallback(**PLAN)
+
+
+def halving(monitor="val_loss"):
+    return ScheduleCallback(plateau=Plateau(monitor, factor=0.5, patience=0))
+
+
+class RankZeroOnly(Toy):
+    def validation_step(self, batch, batch_idx):
+        if self.global_rank == 0:
+            self.log("val_loss", 1.0, rank_zero_only=True, batch_size=1)
+
+
+class LateMetric(Toy):
+    def on_train_epoch_end(self):
+        self.log("late", diverging(self))
+
+
+class Sharded(Toy):
+    def __init__(self, helper=False):
+        super().__init__()
+        del self.weights
+        self.layer, self.helper = torch.nn.Linear(4, 4), helper
+
+    def configure_model(self):
+        from torch.distributed.fsdp import fully_shard
+
+        fully_shard(self.layer, mesh=self.device_mesh["data_parallel"])
+
+    def training_step(self, batch, batch_idx):
+        return self.layer(torch.ones(4)).sum()
+
+    def configure_optimizers(self):
+        optimizer = SGD(self.parameters(), lr=1.0, momentum=0.5)
+        return with_schedule(self, optimizer, **PLAN) if self.helper else optimizer
+
+
+def run(name, *callbacks, strategy="ddp", **options):
+    return fit(*callbacks, Reporter(name), strategy=strategy, devices=2, **{"batches": 8, "val": 4, **options})
+
+
+def fresh_and_resumed(name, callbacks, model, strategy):
+    run(f"{name}_fresh", *callbacks(), every_step(name), model=model(), strategy=strategy(), max_steps=16)
+    run(f"{name}_resumed", *callbacks(), model=model(), strategy=strategy(), max_steps=16, ckpt=f"{name}/step=8.ckpt")
+
+
+def count_collectives():
+    calls, steps = [], []
+
+    class Counted(ScheduleCallback):
+        pass
+
+    for name in COLLECTIVES:
+        real = getattr(torch.distributed, name)
+        setattr(torch.distributed, name, lambda *args, real=real, **kwargs: calls.append(1) or real(*args, **kwargs))
+    for hook in ("on_train_batch_start", "on_before_optimizer_step", "on_train_batch_end"):
+
+        def counted(self, trainer, *args, hook=hook):
+            before = len(calls)
+            getattr(ScheduleCallback, hook)(self, trainer, *args)
+            steps.extend([trainer.global_step] * (len(calls) - before))
+
+        setattr(Counted, hook, counted)
+    for name, cooldown in (("collectives", None), ("collectives_polling", Cooldown(2, trigger_file="never"))):
+        steps.clear()
+        trainer = run(name, Counted(Linear(), plateau=Plateau(), cooldown=cooldown), max_steps=24)
+        report(name, trainer.global_rank, steps)
+
+
+def cooldowns():
+    def cooling(length=4, **settings):
+        return ScheduleCallback(cooldown=Cooldown(length, shape="linear", **settings))
+
+    for name, ranks in (("asked_by_all", (0, 1)), ("asked_by_one", (1,))):
+        rule = cooling()
+        run(
+            name,
+            rule,
+            at_step(3, lambda t, r=rule, ranks=ranks: t.global_rank in ranks and r.start_cooldown()),
+            max_steps=50,
+        )
+    run(
+        "file",
+        cooling(trigger_file="now"),
+        at_step(3, lambda t: t.is_global_zero and Path("now").touch()),
+        max_steps=50,
+    )
+    run("deadline", cooling("50%", when="deadline"), max_time={"seconds": 2}, val=None)
+
+
+def ddp():
+    fresh_and_resumed("ddp", lambda: [plan()], Toy, lambda: "ddp")
+    run("length", ScheduleCallback(Linear()), batches=7, max_epochs=2)
+    run("unsynced", halving(), model=Toy(metric=diverging), batches=2, max_epochs=4)
+    run("rank_zero_only", halving(), model=RankZeroOnly(), batches=2, max_epochs=4)
+    run("late", halving("late"), every_step("unused"), model=LateMetric(), batches=2, val=None, max_epochs=4)
+    run("fewer_ranks", ScheduleCallback(Cosine(warmup="1ep")), every_step("two"), max_steps=16)
+    model = Toy()
+    try:
+        run("error", halving("absent"), model=model, max_epochs=2)
+    except ValueError as error:
+        report("error", model.global_rank, str(error))
+    cooldowns()
+    count_collectives()
+    for name, sharded, helper in (("sharded", True, False), ("full", False, False), ("sharded_helper", True, True)):
+        fresh_and_resumed(
+            name,
+            lambda helper=helper: [] if helper else [plan()],
+            lambda helper=helper: Sharded(helper),
+            lambda sharded=sharded: ModelParallelStrategy(2, 1, save_distributed_checkpoint=sharded),
+        )
+
+
+if __name__ == "__main__":
+    warnings.filterwarnings("error", "lightning_lr")
+    if sys.argv[1] == "ddp":
+        ddp()
+    else:
+        fresh_and_resumed("spawn", lambda: [plan()], Toy, lambda: "ddp_spawn")

@@ -1,0 +1,82 @@
+import csv
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.harness import ROOT, close
+
+EXAMPLES = ROOT / "examples"
+
+
+@pytest.fixture
+def run(monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+
+    def run(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        return runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+
+    return run
+
+
+def logged(trainer):
+    return {key: float(value) for key, value in trainer.callback_metrics.items()}
+
+
+def test_digits(run, capsys, said):
+    run("digits.py")
+    accuracy, logs, picture = re.search(
+        r"images: (.*)%\nLogs: (.*)\nPicture.*: (.*)\n$", capsys.readouterr().out
+    ).groups()
+    assert float(accuracy) >= 97
+    assert Path(picture).read_bytes().startswith(b"\x89PNG")
+    with open(f"{logs}/metrics.csv") as file:
+        values = [float(row["lr"]) for row in csv.DictReader(file) if row["lr"]]
+    assert values[-1] == close(0.01 * 0.5 ** sum("plateau cut" in line and "step 950" not in line for line in said))
+    assert values[-1] < max(values) == 0.01
+
+
+@pytest.mark.parametrize(("name", "highest"), [("with_mixin.py", 0.01), ("with_helper.py", 1e-5)])
+def test_the_ways_in(run, name, highest):
+    metrics = logged(run(name)["trainer"])
+    assert 0 < metrics["lr"] <= highest
+    assert metrics["val_acc"] > 0.9
+
+
+@pytest.mark.parametrize("config", sorted((EXAMPLES / "configs").iterdir()), ids=lambda path: path.stem)
+def test_each_config_trains_as_its_preview_says(run, config):
+    run("with_cli.py", "preview", "--config", config, "--output", "rates.csv")
+    metrics = logged(run("with_cli.py", "fit", "--config", config, "--seed_everything=0")["cli"].trainer)
+    planned = float(Path("rates.csv").read_text().split(",")[-1])
+    assert metrics["lr"] in ([planned, planned / 2] if config.stem == "plateau" else [planned])
+    assert metrics["val_acc"] > 0.9
+
+
+def test_finetune(run):
+    names = run("finetune.py")
+    metrics = logged(names["trainer"])
+    assert [(event["group"], event["step"]) for event in names["schedule"].events if "group" in event] == [
+        ("lr/unfrozen", 76)
+    ]
+    assert metrics["lr/unfrozen"] == close(metrics["lr/head"] * 0.75**3)
+    assert metrics["val_acc"] > 0.8
+
+
+def test_gan(run):
+    assert logged(run("gan.py")["trainer"])["lr/0/critic"] == close(2e-3 / 380)
+
+
+def test_weight_decay_and_momentum(run):
+    metrics = logged(run("weight_decay_and_momentum.py")["trainer"])
+    assert [metrics[key] for key in ("weight_decay/decay", "weight_decay/no_decay", "momentum/decay")] == pytest.approx(
+        [0.4, 0, 0.95], abs=1e-3
+    )
+
+
+def test_cooldown_branches(run):
+    names = run("cooldown_branches.py", "--shortest", 10)
+    assert names["steps"] == 32 + 2 + 4 + 8
+    assert names["losses"] == sorted(names["losses"], reverse=True)

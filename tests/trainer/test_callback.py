@@ -1,0 +1,173 @@
+import math
+import pickle
+
+import pytest
+import torch
+from lightning.pytorch.callbacks import GradientAccumulationScheduler
+from torch.utils.data import DataLoader
+
+from lightning_lr import WSD, Constant, Cosine, Function, Linear, MultiStep, Plateau, ScheduleCallback
+from tests.harness import COSINE_10_WARMUP_2, Stream, Toy, at_step, close, fit, on, rates, stop, used
+
+
+def falling(total):
+    return close([1 - t / total for t in range(total)])
+
+
+def test_the_weights_move_by_the_scheduled_rates():
+    weights = [0.0]
+    watcher = on("on_train_batch_end", lambda trainer: weights.append(trainer.lightning_module.weights[0][0].item()))
+    recorded = rates(ScheduleCallback(Cosine(warmup=2)), watcher, max_steps=10)
+    assert [a - b for a, b in zip(weights, weights[1:], strict=False)] == pytest.approx(COSINE_10_WARMUP_2)  # noqa: RUF007
+    assert recorded == close(COSINE_10_WARMUP_2)
+
+
+@pytest.mark.parametrize(
+    ("total", "options"),
+    [
+        (12, {"max_epochs": 3}),
+        (7, {"max_epochs": 3, "max_steps": 7}),
+        (12, {"max_epochs": 3, "max_steps": 50}),
+        (6, {"max_epochs": 3, "limit_train_batches": 2}),
+        (9, {"batches": 10, "max_epochs": 3, "limit_train_batches": 0.55, "accumulate_grad_batches": 2}),
+        (9, {"batches": 10, "max_epochs": 3, "accumulate_grad_batches": 4}),
+        (5, {"batches": DataLoader(Stream()), "max_steps": 5}),
+        (6, {"batches": DataLoader(Stream()), "max_epochs": 2, "limit_train_batches": 3}),
+        (3, {"fast_dev_run": 3}),
+    ],
+)
+def test_the_length_is_found(total, options):
+    assert rates(ScheduleCallback(Linear()), **options) == falling(total)
+
+
+def test_the_length_under_changing_accumulation():
+    def run(schedule, scheduling):
+        return rates(ScheduleCallback(schedule), GradientAccumulationScheduler(scheduling), batches=8, max_epochs=2)
+
+    assert run(Linear(), {0: 1, 1: 4}) == falling(10)
+    assert run(Constant(warmup="1.5ep"), {1: 4}) == close([t / 9 for t in range(10)])
+    assert run(WSD("1ep", "linear"), {1: 4}) == [1] * 9 + [0.5]
+
+
+def test_total_steps_overrides_it():
+    assert rates(ScheduleCallback(Linear(), total_steps=5), batches=DataLoader(Stream(5)), max_epochs=1) == falling(5)
+
+
+@pytest.mark.parametrize(
+    "options", [{"max_epochs": 4}, {"max_steps": 8}, {"max_epochs": 4, "batches": DataLoader(Stream(2))}]
+)
+def test_by_epoch(options):
+    assert rates(ScheduleCallback(Linear(), interval="epoch"), **{"batches": 2, **options}) == [
+        rate for rate in (1, 0.75, 0.5, 0.25) for _ in range(2)
+    ]
+
+
+def test_steps_become_epochs():
+    callback = ScheduleCallback(MultiStep(["4 steps"], 0.5), interval="epoch")
+    assert rates(callback, batches=2, max_epochs=3) == [1, 1, 1, 1, 0.5, 0.5]
+
+
+@pytest.mark.parametrize(
+    "schedule", [Cosine(), Constant(warmup="5%"), Function(lambda step, total: step / total)], ids=repr
+)
+@pytest.mark.parametrize("options", [{"batches": DataLoader(Stream()), "max_epochs": 1}, {"max_time": "00:00:00:05"}])
+def test_no_length_is_an_error_with_both_remedies(schedule, options):
+    with pytest.raises(ValueError, match="max_steps.*total_steps"):
+        fit(ScheduleCallback(schedule), **options)
+
+
+def test_only_a_schedule_that_needs_the_length_asks_for_it():
+    assert rates(ScheduleCallback(Linear(warmup=1, length=3)), batches=DataLoader(Stream(3)), max_epochs=1) == [
+        0,
+        1,
+        0.5,
+    ]
+
+
+def test_the_plan_is_said_once(said):
+    fit(ScheduleCallback(Cosine(warmup="25%")), max_epochs=3)
+    assert said == ["lightning_lr: lr (peak 1) over 12 steps: warmup 0-3, cosine 3-12"]
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [
+        {"interval": "batch"},
+        {"on_change": "ignore"},
+        {"total_steps": 0},
+        {"optimizer": -1},
+        {"groups": []},
+        {"new_group_warmup": "soon"},
+        {"plateau": "val_loss"},
+        {"cooldown": 100},
+        {"schedule": "cosine"},
+        {"hyperparameter": 3},
+        {"log": "no"},
+    ],
+    ids=str,
+)
+def test_bad_options_are_refused_at_construction(bad):
+    with pytest.raises((TypeError, ValueError), match=f"{next(iter(bad))}="):
+        ScheduleCallback(**bad)
+
+
+def test_a_lightning_scheduler_on_the_same_optimizer_is_refused():
+    class Both(Toy):
+        def configure_optimizers(self):
+            optimizer = super().configure_optimizers()
+            return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1)]
+
+    with pytest.raises(ValueError, match="StepLR.*only the optimizer"):
+        fit(ScheduleCallback(Cosine()), model=Both(), max_steps=2)
+
+
+@pytest.mark.parametrize("bad", [math.nan, math.inf, -0.1])
+def test_no_bad_rate_reaches_the_optimizer(bad):
+    model = Toy()
+    with pytest.raises(ValueError, match="at step 2"):
+        fit(ScheduleCallback(Function(lambda step, total: bad if step == 2 else 1)), model=model, max_steps=5)
+    optimizer = model.trainer.optimizers[0]
+    assert [*used(optimizer), optimizer.param_groups[0]["lr"]] == [1, 1, 1]
+    with pytest.raises(ValueError, match="lr of group 0"):
+        fit(ScheduleCallback(), model=Toy([bad]), max_steps=1)
+
+
+def test_a_function_need_not_work_beyond_the_last_step():
+    table = [0.5, 0.25]
+    assert rates(ScheduleCallback(Function(lambda step, total: table[step])), max_steps=2) == table
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"schedule": Cosine(warmup=100)}, "warmup .100 steps. lies beyond"),
+        ({"schedule": MultiStep([4, 12])}, "milestone 12 lies beyond"),
+        ({"schedule": Linear(length=4)}, "0 for the whole of epoch 1"),
+        ({"schedule": Cosine(warmup=1), "interval": "epoch"}, "0 for the whole of epoch 0"),
+        ({"schedule": Function(lambda step, total: float(step // 4 != 1))}, "was 0 for the whole of epoch 1"),
+        ({"schedule": Linear(), "total_steps": 100}, "ends at step 12.*planned for 100"),
+        ({"schedule": Linear(length=100)}, "ends at step 12.*planned for 100"),
+        ({"schedule": Linear(start_factor=0.1, end_factor=1)}, "no warmup"),
+        ({"schedule": Constant(warmup=12), "plateau": Plateau()}, "never got a reading"),
+    ],
+)
+def test_doubts_warn_once_and_the_run_goes_on(options, message):
+    with pytest.warns(UserWarning, match=message) as caught:
+        assert len(rates(ScheduleCallback(**options), max_epochs=3)) == 12
+    assert sum("lightning_lr" in str(warning.message) for warning in caught) == 1
+
+
+def test_stopping_early_warns_only_if_the_curve_is_cut_short():
+    assert len(rates(ScheduleCallback(Constant(warmup=2)), at_step(4, stop), max_epochs=5)) == 4
+    with pytest.warns(UserWarning, match="ends at step 4"):
+        fit(ScheduleCallback(Cosine()), at_step(4, stop), max_epochs=5)
+
+
+def test_fast_dev_run_is_silent():
+    assert rates(ScheduleCallback(MultiStep([50], warmup=100), plateau=Plateau()), fast_dev_run=2) == [0, 0.01]
+
+
+def test_a_used_callback_can_be_pickled():
+    callback = ScheduleCallback(Linear())
+    fit(callback, max_steps=2)
+    assert rates(pickle.loads(pickle.dumps(callback)), max_steps=4) == falling(4)

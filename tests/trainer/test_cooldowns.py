@@ -1,0 +1,201 @@
+import os
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+from lightning_lr import Constant, Cooldown, Linear, Plateau, ScheduleCallback
+from tests.harness import Toy, at_step, checkpoint_at, close, every_step, fit, on, rates, used
+
+FALL = [1, 0.75, 0.5, 0.25]
+
+
+def cooling(length=4, schedule=None, plateau=None, interval=None, **settings):
+    cooldown = Cooldown(length, **{"shape": "linear", **settings})
+    return ScheduleCallback(schedule, plateau=plateau, cooldown=cooldown, interval=interval)
+
+
+def requested_at(step, callback):
+    return callback, at_step(step, lambda trainer: callback.start_cooldown())
+
+
+@pytest.fixture
+def trunk():
+    return checkpoint_at(10, ScheduleCallback(), max_steps=12)
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, FALL),
+        ({"shape": "1-sqrt"}, [1, 0.5, 1 - 0.5**0.5, 1 - 0.75**0.5]),
+        ({"length": "1ep", "end_factor": 0.2}, [1, 0.8, 0.6, 0.4]),
+        ({"length": "40%"}, FALL),
+    ],
+)
+def test_a_branch_falls_and_stops(trunk, settings, expected):
+    assert rates(cooling(when="resume", **settings), max_epochs=-1, ckpt=trunk) == close(expected)
+
+
+def test_a_branch_starts_from_the_value_in_use_even_if_the_run_got_longer():
+    path = checkpoint_at(5, ScheduleCallback(Linear()), max_steps=10)
+    with pytest.warns(UserWarning, match="was 0.5 and is now 0.5"):
+        assert rates(cooling(4, Linear(), when="resume"), max_steps=100, ckpt=path) == [rate / 2 for rate in FALL]
+
+
+def test_a_branch_from_a_checkpoint_made_without_this_library():
+    path = checkpoint_at(5, model=Toy([0.5]), max_steps=6)
+    assert rates(cooling(when="resume"), max_steps=100, ckpt=path) == [rate / 2 for rate in FALL]
+
+
+def test_without_stop_the_end_is_held(trunk):
+    assert rates(cooling(2, when="resume", end_factor=0.5, stop=False), max_steps=15, ckpt=trunk) == [
+        1,
+        0.75,
+        0.5,
+        0.5,
+        0.5,
+    ]
+
+
+@pytest.mark.parametrize("saving", [{}, {"every_n_train_steps": 5}])
+@pytest.mark.parametrize("validating", [{}, {"check_val_every_n_epoch": 50}])
+def test_it_ends_with_one_validation_and_a_checkpoint(trunk, saving, validating):
+    validated = []
+    watcher = on("on_validation_end", lambda trainer: validated.append(trainer.global_step))
+    fit(cooling(when="resume"), watcher, ModelCheckpoint("end", **saving), max_epochs=99, ckpt=trunk, **validating)
+    assert validated.count(14) == 1
+    assert [torch.load(path, weights_only=True)["global_step"] for path in Path("end").iterdir()] == [14]
+
+
+@pytest.mark.parametrize("again", [lambda: cooling(when="resume"), ScheduleCallback], ids=["same code", "no cooldown"])
+def test_an_interrupted_cooldown_continues(trunk, again):
+    fit(cooling(when="resume"), every_step("branch"), max_steps=99, ckpt=trunk)
+    assert rates(again(), max_steps=99, ckpt="branch/step=12.ckpt") == FALL[2:]
+
+
+def test_after_a_finished_cooldown(trunk):
+    path = checkpoint_at(14, cooling(when="resume"), folder="branch", max_steps=99, ckpt=trunk)
+    with pytest.warns(UserWarning, match="stops here"):
+        assert rates(cooling(when="resume"), max_steps=99, ckpt=path) == []
+    with pytest.warns(UserWarning, match="schedule takes over"):
+        assert rates(ScheduleCallback(), max_steps=16, ckpt=path) == [1, 1]
+
+
+def test_in_place_of_the_first_cut_and_the_plateau_rests():
+    callback = cooling(8, Constant(warmup=2), Plateau(patience=0), when="plateau")
+    assert rates(callback, max_epochs=-1) == [0, 0.5] + [1] * 6 + [1 - t / 8 for t in range(8)]
+    assert [(event["kind"], event["step"]) for event in callback.events] == [
+        ("warmup_end", 2),
+        ("cooldown_start", 8),
+        ("cooldown_end", 16),
+    ]
+
+
+@pytest.mark.parametrize("accumulation", [1, 2])
+def test_on_request_the_schedule_rests(accumulation):
+    values = rates(*requested_at(2, cooling(4, Linear())), max_steps=10, accumulate_grad_batches=accumulation)
+    assert values == close([1, 0.9] + [0.8 * rate for rate in FALL])
+
+
+def test_by_epoch_a_count_is_epochs():
+    assert rates(*requested_at(2, cooling(1, interval="epoch")), max_epochs=9) == [1, 1, *FALL]
+
+
+def test_a_late_request_is_shortened_and_says_so():
+    with pytest.warns(UserWarning, match="cut to 2 steps"):
+        assert rates(*requested_at(4, cooling()), max_steps=6) == [1] * 5 + [0.5]
+
+
+def test_a_trigger_file_is_seen_soon_and_seldom_looked_for(monkeypatch):
+    looks, stat = [], os.stat
+    monkeypatch.setattr(os, "stat", lambda path, **kwargs: looks.append(path) or stat(path, **kwargs))
+    values = rates(cooling(trigger_file="now"), at_step(53, lambda trainer: Path("now").touch()), max_steps=99)
+    assert values == [1] * 60 + FALL
+    assert looks.count("now") == 8
+
+
+def test_a_stale_trigger_file_is_announced_and_ignored_until_touched():
+    Path("now").touch()
+    os.utime("now", (0, 0))
+    with pytest.warns(UserWarning, match="there already"):
+        values = rates(
+            cooling(trigger_file=Path("now")), at_step(25, lambda trainer: Path("now").touch()), max_steps=99
+        )
+    assert values == [1] * 30 + FALL
+
+
+@pytest.fixture
+def one_minute_a_batch(monkeypatch):
+    """A real Timer, on a clock that only training moves."""
+    now = [time.monotonic()]
+    monkeypatch.setattr("lightning.pytorch.callbacks.timer.time", type("Clock", (), {"monotonic": lambda: now[0]}))
+    now[0] = 0.0
+    return lambda: on("on_before_optimizer_step", lambda trainer: now.__setitem__(0, now[0] + 60))
+
+
+@pytest.mark.parametrize("length", ["4min", "40%", "240s"])
+def test_a_deadline_and_a_resume_within_it(one_minute_a_batch, length):
+    def run(*callbacks, **options):
+        return rates(
+            cooling(length, when="deadline"), one_minute_a_batch(), *callbacks, max_time={"minutes": 10}, **options
+        )
+
+    assert run(every_step()) == close([1] * 6 + FALL)
+    assert run(ckpt="steps/step=8.ckpt") == close(FALL[2:])
+
+
+def test_a_deadline_on_the_real_clock():
+    callback = cooling("50%", when="deadline")
+    pause = on("on_before_optimizer_step", lambda trainer: time.sleep(0.01))
+    values = used(fit(callback, pause, max_time={"seconds": 2}, val=None).optimizers[0])
+    assert values == sorted(values, reverse=True)
+    assert values[-1] < values[0] == 1
+    assert [event["kind"] for event in callback.events] == ["cooldown_start", "cooldown_end"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "options", "message"),
+    [
+        ({"when": "resume"}, {"max_steps": 9}, "ckpt_path"),
+        ({"when": "plateau"}, {"max_steps": 9}, "plateau=Plateau"),
+        ({"when": "deadline", "length": "10%"}, {"max_steps": 9}, "max_time"),
+        ({"when": "deadline", "length": "2h"}, {"max_time": {"hours": 1}}, "does not fit"),
+        ({"length": 10}, {"max_steps": 9}, "does not fit"),
+    ],
+)
+def test_what_cannot_work_is_refused_at_the_start(settings, options, message):
+    model = Toy()
+    with pytest.raises(ValueError, match=message):
+        fit(cooling(**settings), model=model, **options)
+    assert model.global_step == 0
+
+
+def test_a_branch_that_does_not_fit(trunk):
+    with pytest.raises(ValueError, match="allow 14 steps"):
+        fit(cooling(when="resume"), max_steps=12, ckpt=trunk)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"length": 0},
+        {"length": "10min"},
+        {"length": 5, "when": "deadline"},
+        {"when": "later"},
+        {"when": "resume", "trigger_file": "x"},
+    ],
+    ids=str,
+)
+def test_bad_settings(settings):
+    with pytest.raises(ValueError, match=next(iter(settings))):
+        cooling(**settings)
+
+
+def test_a_request_needs_a_cooldown_and_a_run():
+    with pytest.raises(ValueError, match="cooldown=Cooldown"):
+        ScheduleCallback().start_cooldown()
+    with pytest.raises(ValueError, match="during training"):
+        cooling().start_cooldown()

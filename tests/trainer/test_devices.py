@@ -1,0 +1,89 @@
+"""Two real processes on CPU. One launch runs all scenarios of a strategy, since starting costs the most."""
+
+import contextlib
+import json
+import math
+import os
+
+import pytest
+
+from lightning_lr import Cosine, ScheduleCallback
+from lightning_lr.__main__ import main
+from tests.harness import ROOT, close, python, rates
+
+pytestmark = pytest.mark.xdist_group("devices")
+
+COSINE = [0, 0.5, *((1 + math.cos(math.pi * t / 14)) / 2 for t in range(14))]
+WITH_CUTS = [rate * 0.5 ** max(step // 4 - 1, 0) for step, rate in enumerate(COSINE)]
+FALL = [1, 0.75, 0.5, 0.25]
+
+
+def launched(folder, mode):
+    with contextlib.ExitStack() as stack:
+        stack.callback(os.chdir, os.getcwd())
+        os.chdir(folder)
+        result = python(ROOT / "tests" / "programs" / "two_ranks.py", mode)
+    assert result.returncode == 0, result.stderr[-4000:]
+
+    def on_both_ranks(name):
+        first, second = (json.loads((folder / f"{name}.rank{rank}.json").read_text()) for rank in (0, 1))
+        assert first == second
+        return first
+
+    on_both_ranks.folder, on_both_ranks.printed = folder, result.stderr + result.stdout
+    return on_both_ranks
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    return launched(tmp_path_factory.mktemp("ddp"), "ddp")
+
+
+@pytest.mark.parametrize("name", ["ddp", "sharded", "full", "sharded_helper"])
+def test_fresh_and_resumed(ranks, name):
+    assert ranks(f"{name}_fresh") == close(WITH_CUTS)
+    assert ranks(f"{name}_resumed") == ranks(f"{name}_fresh")[8:]
+
+
+def test_spawned(tmp_path):
+    ranks = launched(tmp_path, "spawn")
+    assert ranks("spawn_fresh") == close(WITH_CUTS)
+    assert ranks("spawn_resumed") == ranks("spawn_fresh")[8:]
+
+
+def test_the_length_is_that_of_one_ranks_share_and_is_said_once(ranks):
+    assert ranks("length") == [1 - t / 8 for t in range(8)]
+    assert ranks.printed.count("over 8 steps: linear 0-8") == 1
+
+
+@pytest.mark.parametrize("name", ["unsynced", "rank_zero_only", "late"])
+def test_the_ranks_agree_on_the_metric(ranks, name):
+    assert ranks(name) == [1, 1, 0.5, 0.25]
+
+
+def test_an_error_reaches_every_rank(ranks):
+    assert "'absent', which was not logged" in ranks("error")
+
+
+def test_no_collective_call_on_an_ordinary_step(ranks):
+    assert ranks("collectives") == []
+    assert sorted(set(ranks("collectives_polling"))) == [0, 10, 20]
+
+
+def test_resumed_on_another_number_of_ranks(ranks):
+    with pytest.warns(UserWarning, match="steps per epoch were 4 and are 4 then 8"):
+        resumed = rates(
+            ScheduleCallback(Cosine(warmup="1ep")), batches=8, max_steps=16, ckpt=ranks.folder / "two/step=6.ckpt"
+        )
+    assert resumed == ranks("fewer_ranks")[6:]
+
+
+def test_all_ranks_start_a_cooldown_on_the_same_step(ranks):
+    assert ranks("asked_by_all") == [1] * 3 + FALL
+    assert ranks("asked_by_one") == ranks("file") == [1] * 10 + FALL
+    assert ranks("deadline")[-1] < 1
+
+
+def test_explain_reads_a_sharded_folder(ranks, capsys):
+    assert main(["explain", str(ranks.folder / "sharded" / "step=9.ckpt")]) == 0
+    assert "Reached step 9 of 16" in capsys.readouterr().out

@@ -1,0 +1,103 @@
+"""These need a CUDA device. docs/devices.md says which have been run."""
+
+import pytest
+import torch
+from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy
+
+from lightning_lr import Linear, Plateau, ScheduleCallback, ScheduledLR
+from tests.harness import Toy, close, every_step, fit, on
+
+pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("gpu")]
+
+GPU = {"accelerator": "cuda", "devices": 1}
+FALL = [1 - t / 8 for t in range(8)]
+
+
+class OnDevice(Toy):
+    def __init__(self, tensor_rate=False, **settings):
+        super().__init__()
+        self.float()
+        self.tensor_rate, self.settings = tensor_rate, settings
+
+    def configure_optimizers(self):
+        rate = torch.tensor(1.0, device=self.device) if self.tensor_rate else 1.0
+        groups = [{"params": [weight]} for weight in self.weights] if self.tensor_rate else self.parameters()
+        return torch.optim.Adam(groups, lr=rate, **self.settings)
+
+
+def test_the_hooks_never_synchronise():
+    class Strict(ScheduleCallback):
+        pass
+
+    for hook in ("on_train_batch_start", "on_before_optimizer_step", "on_train_batch_end"):
+
+        def strict(self, *args, hook=hook):
+            torch.cuda.set_sync_debug_mode("error")
+            try:
+                getattr(ScheduleCallback, hook)(self, *args)
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+
+        setattr(Strict, hook, strict)
+    model = OnDevice(tensor_rate=True, fused=True)
+    fit(Strict(Linear(), plateau=Plateau()), model=model, max_steps=8, logger=True, log_every_n_steps=1, **GPU)
+    assert model.weights[2][0].item() == pytest.approx(-sum(FALL), rel=1e-4)
+
+
+def test_a_captured_step_replays_with_the_scheduled_rate():
+    weight = torch.nn.Parameter(torch.zeros(1, device="cuda"))
+    weight.grad = torch.ones_like(weight)
+    optimizer = torch.optim.Adam([weight], lr=torch.tensor(1.0, device="cuda"), capturable=True)
+    scheduler = ScheduledLR(optimizer, Linear(), total_steps=8)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        optimizer.step()
+    torch.cuda.synchronize()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        optimizer.step()
+    for rate in FALL[1:]:
+        before = weight.item()
+        scheduler.step()
+        graph.replay()
+        assert before - weight.item() == pytest.approx(rate, rel=1e-3)
+
+
+def test_mixed_precision_with_a_fused_optimizer():
+    model = OnDevice(fused=True)
+    fit(ScheduleCallback(Linear()), model=model, max_steps=8, precision="16-mixed", **GPU)
+    assert model.weights[0][0].item() == pytest.approx(-sum(FALL), rel=1e-4)
+
+
+def deepspeed(**config):
+    pytest.importorskip("deepspeed")
+    return DeepSpeedStrategy(config={"zero_optimization": {"stage": 1}, "train_micro_batch_size_per_gpu": 1, **config})
+
+
+@pytest.mark.parametrize("strategy", [FSDPStrategy, deepspeed])
+def test_fresh_and_resumed(strategy):
+    def run(*callbacks, **options):
+        seen = []
+        watcher = on(
+            "on_before_optimizer_step", lambda trainer: seen.append(trainer.optimizers[0].param_groups[0]["lr"])
+        )
+        model = OnDevice()
+        fit(
+            ScheduleCallback(Linear()),
+            watcher,
+            *callbacks,
+            model=model,
+            strategy=strategy(),
+            max_steps=8,
+            **GPU,
+            **options,
+        )
+        return seen
+
+    assert run(every_step()) == close(FALL)
+    assert run(ckpt="steps/step=3.ckpt") == close(FALL[3:])
+
+
+def test_a_scheduler_in_deepspeeds_config_is_refused():
+    strategy = deepspeed(scheduler={"type": "WarmupLR", "params": {}})
+    with pytest.raises(ValueError, match="WarmupLR"):
+        fit(ScheduleCallback(Linear()), model=OnDevice(), strategy=strategy, max_steps=8, **GPU)
