@@ -60,6 +60,7 @@ def _preview(arguments: list[str]) -> None:
     flags.add_flags(parser)
     for section in _TRAINING_SECTIONS:  # So that a training config can be given as it is.
         parser.add_argument(f"--{section}", type=dict | str | int | None, help=argparse.SUPPRESS)
+    flags.check_nesting(arguments)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")

@@ -1,5 +1,6 @@
 """LightningCLI with `--schedule`, `--plateau`, `--cooldown` and `--schedule_options.*`, and `preview`."""
 
+import sys
 import warnings
 from typing import TYPE_CHECKING, Any
 
@@ -46,6 +47,10 @@ class ScheduleFlags(_Base):  # type: ignore[misc, valid-type]
         flags.add_flags(parser)
 
     def parse_arguments(self, parser: Any, args: Any) -> None:
+        try:
+            flags.check_nesting(sys.argv[1:] if args is None else args)
+        except ValueError as error:
+            parser.exit(2, f"error: {error}\n")
         with flags.spelling_hints():
             super().parse_arguments(parser, args)
         self._launched_model = self._settings().clone().get("model")

@@ -8,7 +8,10 @@ import pkgutil
 import re
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
+
+import yaml
 
 from lightning_lr import compat  # noqa: F401 (a class goes by its short name once it is imported)
 from lightning_lr.compat.base import DropIn
@@ -21,6 +24,7 @@ from lightning_lr.schedules.value import subclasses
 from lightning_lr.trainer.callback import ScheduleCallback
 
 OPTIONS = "schedule_options"
+MAX_CONFIG_DEPTH = 6
 _PARTS = ("schedule", "plateau", "cooldown")
 _SCHEDULES = (Schedule, DropIn, LearningRateDecay)
 
@@ -63,6 +67,34 @@ def _built(setting: Any) -> Any:
         return cls(**arguments)
     # fairseq's class takes its config before the optimizer.
     return functools.partial(cls, *([arguments.pop("cfg")] if "cfg" in arguments else []), **arguments)
+
+
+def check_nesting(arguments: Any) -> None:
+    """jsonargparse takes about three times as long for each further level, so look before it does."""
+    configs = list(map(_as_yaml, arguments)) if isinstance(arguments, list) else [arguments]
+    pending = [(config, 0) for config in configs]
+    seen = set()  # YAML aliases can make one part stand for millions.
+    while pending:
+        item, depth = pending.pop()
+        if depth > MAX_CONFIG_DEPTH:
+            raise ValueError(
+                f"In a config, schedules nest at most {MAX_CONFIG_DEPTH} deep. Put the parts side by side in one "
+                "Chain or Product."
+            )
+        if isinstance(item, dict | list) and (id(item), depth) not in seen:
+            seen.add((id(item), depth))
+            pairs = item.items() if isinstance(item, dict) else enumerate(item)
+            pending += [(inner, depth + (key in ("schedule", "schedules"))) for key, inner in pairs]
+
+
+def _as_yaml(argument: str) -> Any:
+    """What a flag's value, or the config file that it names, holds. Any fault is left to the parser."""
+    value = argument.partition("=")[2] if argument.startswith("-") else argument
+    try:
+        is_config = value.lower().endswith((".yaml", ".yml", ".json"))
+        return yaml.safe_load(Path(value).read_bytes() if is_config else value)
+    except (OSError, RecursionError, ValueError, yaml.YAMLError):
+        return None
 
 
 @contextlib.contextmanager

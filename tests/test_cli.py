@@ -3,6 +3,7 @@ import inspect
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
 from lightning.pytorch.cli import LightningCLI
 
@@ -23,14 +24,13 @@ schedule:
 SAVING = [
     "--trainer.enable_checkpointing=true",
     "--trainer.callbacks+=ModelCheckpoint",
-    '--trainer.callbacks.init_args={"dirpath": "steps", "filename": "{step}", "every_n_train_steps": 1, "save_top_k": -1}',
+    '--trainer.callbacks.init_args={dirpath: steps, filename: "{step}", every_n_train_steps: 1, save_top_k: -1}',
 ]
 
 
 class Model(Toy):
     def __init__(self, lr: float = 1.0):
         super().__init__([lr])
-        self.save_hyperparameters("lr")
 
     def train_dataloader(self):
         return loader(2)
@@ -101,7 +101,7 @@ def test_a_chain_in_yaml():
     ("warmup", "length", "end", "mode", "patience"),
     [
         ("5%", "10000", "0.0001", "max", "0"),
-        ("5 %", "1e4", "1e-4", "MAX", "0.0"),
+        ("5 %", "1e4", "1e-4", "MAX", "0"),
         ("'0.05'", "10_000", "'1e-4'", "Max", "'0'"),
     ],
 )
@@ -183,11 +183,17 @@ def test_a_resume_its_saved_config_and_a_cooldown():
     assert rates("--config=given.yaml", *flags) == close([COSINE_10_WARMUP_2[4], COSINE_10_WARMUP_2[4] / 2])
 
 
+class Saving(Model):
+    def __init__(self, lr: float = 1.0):
+        super().__init__(lr)
+        self.save_hyperparameters("lr")
+
+
 @needs_lightning("2.6")
 def test_a_model_rate_that_lightning_overrules_at_a_resume_is_reported():
-    rates("--schedule=Linear", *SAVING)
+    rates("--schedule=Linear", *SAVING, model=Saving)
     with pytest.warns(UserWarning, match="checkpoint's model.lr=1.0, not with 0.1"):
-        rates("--schedule=Linear", "--model.lr=0.1", "--ckpt_path=steps/step=4.ckpt")
+        rates("--schedule=Linear", "--model.lr=0.1", "--ckpt_path=steps/step=4.ckpt", model=Saving)
 
 
 class Mixed(ScheduleMixin, Model):
@@ -210,8 +216,8 @@ def test_a_flag_wins_over_the_modules_own_part_and_says_so(model, said):
 
 class Configured(ScheduleMixin, Model):
     def __init__(self, schedule: Schedule, plateau: Plateau | None = None):
-        Toy.__init__(self)
-        self.save_hyperparameters()
+        super().__init__()
+        self.save_hyperparameters("schedule", "plateau")
 
 
 def test_a_schedule_as_the_models_argument():
@@ -223,6 +229,7 @@ def test_a_schedule_as_the_models_argument():
 
 def test_a_checkpoint_with_schedule_objects_gives_a_config_that_runs():
     path = checkpoint_at(2, model=Configured(Linear(end_factor=0.2)), folder="objects", max_steps=4, batches=2)
+    assert torch.load(path, weights_only=True)["hyper_parameters"]["schedule"] == Linear(end_factor=0.2)
     flags = ["--model.schedule=Linear", "--model.schedule.end_factor=0.2", f"--ckpt_path={path}"]
     assert rates(*flags, model=Configured, steps=4) == close([0.6, 0.4])
     assert rates(config(Path("config.yaml").read_text()), model=Configured, steps=4) == close([0.6, 0.4])

@@ -66,7 +66,7 @@ class ScheduleCallback(Callback, _StandaloneCallback):
         groups: GroupSelection = None,
         hyperparameter: str = "lr",
         new_group_warmup: Length = 0,
-        total_steps: int | None = None,
+        total_steps: int | float | None = None,
         on_change: str = "follow",
         log: bool = True,
     ) -> None:

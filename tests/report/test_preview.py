@@ -94,15 +94,15 @@ def test_one_line_and_a_failing_exit(flags, message, capsys):
     assert message in line
 
 
-@pytest.mark.parametrize("kind", ["deep", "aliases"])
-def test_a_config_beyond_the_limits_is_refused(kind, capsys):
+@pytest.mark.parametrize(("levels", "aliases", "message"), [(12, 0, "6 deep"), (10, 9, "6 deep"), (5000, 0, "nest")])
+def test_a_config_beyond_the_limits_is_refused(levels, aliases, message, capsys):
     part = "{class_path: Constant}"
-    for level in range(500 if kind == "deep" else 10):
-        copies = f"&a{level} {part}" + ("" if kind == "deep" else f", *a{level}" * 9)
+    for level in range(levels):
+        copies = f"&a{level} {part}" + f", *a{level}" * aliases
         part = f"{{class_path: Product, init_args: {{schedules: [{copies}]}}}}"
     Path("big.yaml").write_text(f"schedule: {part}")
     assert preview("--config=big.yaml") == 1
-    assert ("16 deep" if kind == "deep" else "limit") in capsys.readouterr().err
+    assert message in capsys.readouterr().err
 
 
 def test_a_missing_library_is_named_with_its_command(monkeypatch, capsys):

@@ -142,8 +142,7 @@ def test_saving_and_loading_into_new_objects_at_every_step(schedule, total):
 
 @pytest.mark.parametrize("cls", [lr.Constant, lr.Linear, lr.Cosine, lr.Polynomial, lr.WSD, lr.InverseSqrt, lr.OneCycle])
 def test_a_warmup_as_long_as_the_run(cls):
-    top = 0.04 if cls is lr.OneCycle else 1
-    assert cls(warmup="100%").values(4) == pytest.approx([0, top / 4, top / 2, top * 3 / 4])
+    assert cls(warmup="100%").values(4) == [0, 0.25, 0.5, 0.75]
 
 
 @pytest.mark.parametrize(
