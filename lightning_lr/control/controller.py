@@ -1,10 +1,12 @@
 """The controller: a plan and the progress through it give every group's value."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
+from lightning_lr.control.cooldown import Cooling
 from lightning_lr.control.history import Event
 from lightning_lr.control.plateau import Plateau
 from lightning_lr.control.state import Group, State
@@ -35,6 +37,8 @@ class Controller:
         self._span = Span.of(plan.run, state.groups[0].peak if state.groups else 1.0, state.kept_warmup)
         self.curve: Curve = resolve(plan.schedule, self._span)
         state.warmup, state.length = self.curve.warmup, self.curve.length
+        self._stretch_from: float = 0
+        self._stretch: tuple[float, Callable[[float], float] | None] = (0, None)
         self.regroup()
         self.notes = [*dict.fromkeys(self._span.notes), *self.doubts_about(state.groups)]
 
@@ -58,19 +62,34 @@ class Controller:
         self.peaks = [group.peak for group in groups]
         self._joining_until = max((g.joined + g.join_warmup for g in groups if g.join_warmup), default=0)
 
-    @property
-    def follows_curve(self) -> bool:
-        """Whether, from here on, the values are the curve's alone until a plateau cuts them."""
+    def shortcut(self) -> tuple[float, Callable[[float], float] | None]:
+        """While each value is just a share of its peak: the tick up to which a function gives that share."""
         state = self.state
-        return state.smooth_since is None and state.cooling is None and state.tick >= self._joining_until
+        tick = state.tick
+        altered = state.plateau_progress.scale_in_use != 1 or state.cooling or state.smooth_since is not None
+        if altered or self.curve.in_peak or tick < self._joining_until:
+            return tick, None
+        if not self._stretch_from <= tick < self._stretch[0]:
+            self._stretch_from, self._stretch = tick, self.curve.stretch(tick)
+        return self._stretch
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_stretch": (0, None)}
 
     def values(self) -> list[float]:
         """What the next update uses."""
         state = self.state
         if state.cooling is not None:
-            factor = state.cooling.factor()
-            return [factor * (group.cool_from or 0.0) for group in state.groups]
-        return self.values_at(state.tick)
+            return self.cooled(state.cooling)
+        _, factor = self.shortcut()
+        if factor is None:
+            return self.values_at(state.tick)
+        share = factor(state.tick)
+        return [share * peak for peak in self.peaks]
+
+    def cooled(self, cooling: Cooling) -> list[float]:
+        share = cooling.factor()
+        return [share * (group.cool_from or 0.0) for group in self.state.groups]
 
     def values_at(self, tick: float) -> list[float]:
         """The values at any tick, if no further cut and no cooldown were to come."""

@@ -1,6 +1,5 @@
 """`ScheduledLR`: the controller behind torch's scheduler protocol."""
 
-from collections.abc import Callable
 from typing import Any
 
 from torch.optim import Optimizer
@@ -15,7 +14,6 @@ from lightning_lr.optim.binding import Binding, GroupSelection, tidy_hyperparame
 from lightning_lr.optim.slots import held
 from lightning_lr.schedules import checks
 from lightning_lr.schedules.base import Schedule, as_schedule, plain_run
-from lightning_lr.schedules.curves import InPeak
 from lightning_lr.schedules.value import as_value
 
 
@@ -93,14 +91,11 @@ class ScheduledLR(LRScheduler):
             for group in self._adopt_new_groups():
                 controller.join(group)
         binding.write(controller.values())
+        until, factor = controller.shortcut()
+        self._factor: Any = factor
         self._quick_from = self.last_epoch
-        self._quick_until: float = self.last_epoch
+        self._quick_until = until if binding.simple and binding.hyperparameter == "lr" else 0
         self._quick_groups, self._peaks = len(controller.peaks), controller.peaks
-        uncut = controller.state.plateau_progress.scale == 1
-        if binding.simple and binding.hyperparameter == "lr" and controller.follows_curve and uncut:
-            if controller.curve.in_peak is InPeak.PROPORTIONAL:
-                self._factor: Callable[[float], float]
-                self._quick_until, self._factor = controller.curve.stretch(self.last_epoch)
 
     def _caught_up(self) -> Controller:
         self._controller.advance(self.last_epoch)

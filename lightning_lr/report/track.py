@@ -45,8 +45,7 @@ class Track:
         controller, cooling = self.controller, self.controller.state.cooling
         if cooling is None:
             return controller.values_at(self._tick(step))
-        factor = (cooling if cooling.second is not None else replace(cooling, done=step - cooling.step)).factor()
-        return [factor * (group.cool_from or 0.0) for group in controller.state.groups]
+        return controller.cooled(cooling if cooling.second is not None else replace(cooling, done=step - cooling.step))
 
     def _tick(self, step: int) -> int:
         run = self.controller.plan.run

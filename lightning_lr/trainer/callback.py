@@ -32,6 +32,8 @@ if TYPE_CHECKING:
 else:  # Lightning installs itself under two names, and each checks for its own Callback.
     from pytorch_lightning import Callback as _StandaloneCallback
 
+_UNUSED_STEP_HOOKS = ("on_before_zero_grad", "on_before_backward", "on_after_backward")
+
 # The states that each Trainer's last fit ended with. A second fit continues them, even with new callbacks.
 _LAST_FIT: weakref.WeakKeyDictionary[Trainer, dict[str, Any]] = weakref.WeakKeyDictionary()
 
@@ -55,6 +57,8 @@ class ScheduleCallback(Callback, _StandaloneCallback):
         log: Whether the value goes to the loggers, the progress bar and callback_metrics.
     """
 
+    state_key = saved.KEY_PREFIX  # Not a property, because Lightning reads it for every hook of every step.
+
     def __init__(
         self,
         schedule: Schedule | LearningRateDecay | Callable[[Optimizer], DropIn] | None = None,
@@ -76,11 +80,14 @@ class ScheduleCallback(Callback, _StandaloneCallback):
         self._flags: dict[str, Any] | None = None  # The options given on the command line, where those made it.
         self._dormant = False  # Its flags went to a rule of the module's instead.
         self._given_optimizer: Optimizer | None = None
+        for hook in _UNUSED_STEP_HOOKS:  # Lightning skips a hook that is not callable, and its profiling with it.
+            if getattr(type(self), hook) is getattr(Callback, hook):
+                setattr(self, hook, None)
         self._reset()
 
     def _configure(self, options: dict[str, Any]) -> None:
         self._options, self._rule = options, Rule.of(options)
-        self._key = _state_key(self._rule, self._rule.optimizer)
+        self.state_key = _state_key(self._rule, self._rule.optimizer)
 
     def _reset(self) -> None:
         self._fit: Fit | None = None
@@ -93,10 +100,6 @@ class ScheduleCallback(Callback, _StandaloneCallback):
         bare = object.__new__(ScheduleCallback)
         bare._reset()
         return vars(self) | vars(bare)
-
-    @property
-    def state_key(self) -> str:
-        return self._key
 
     @property
     def events(self) -> list[Event]:
@@ -129,7 +132,7 @@ class ScheduleCallback(Callback, _StandaloneCallback):
             if optimizer is None:
                 self._retire(trainer)
                 return
-            self._key = _state_key(self._rule, optimizer if len(trainer.optimizers) > 1 else None)
+            self.state_key = _state_key(self._rule, optimizer if len(trainer.optimizers) > 1 else None)
         if not self._dormant:
             self._fit = Fit(trainer, self._rule, optimizer, functools.partial(_fits, trainer))
             if own := self._own_state(self._fit):
@@ -142,7 +145,7 @@ class ScheduleCallback(Callback, _StandaloneCallback):
 
     def _own_state(self, fit: Fit) -> tuple[State, saved.LoopState] | None:
         places = {slot.place for slot in fit.binding.slots}
-        return saved.choose(self._states, self._key, self._rule.hyperparameter, places)
+        return saved.choose(self._states, self.state_key, self._rule.hyperparameter, places)
 
     def _state_to_continue(self, fit: Fit) -> tuple[State, saved.LoopState] | None:
         own = self._own_state(fit)
@@ -162,7 +165,7 @@ class ScheduleCallback(Callback, _StandaloneCallback):
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         fit = self._fit
-        if fit is None or self._reloaded or trainer.strategy.optimizers != fit.binding.optimizers:
+        if fit is None or self._reloaded or fit.strategy.optimizers != fit.binding.optimizers:
             fit = self._start_over(trainer)
         if fit is not None:
             fit.before_batch(batch_idx)
@@ -209,22 +212,22 @@ class ScheduleCallback(Callback, _StandaloneCallback):
 
     def _release(self, trainer: Trainer) -> None:
         if self._fit is not None and self._fit.running:
-            _LAST_FIT.setdefault(trainer, {})[self._key] = self._fit.stop()
+            _LAST_FIT.setdefault(trainer, {})[self.state_key] = self._fit.stop()
 
     # Marked as inherited, or Lightning would refuse two rules with one key before we can name their group.
     @functools.wraps(Callback.state_dict)
     def state_dict(self) -> dict[str, Any]:
         if self._fit is not None and self._fit.started:
             return self._fit.state_dict()
-        return {} if self._dormant else self._states.get(self._key, {})
+        return {} if self._dormant else self._states.get(self.state_key, {})
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if self._fit is None or not self._fit.started:
-            self._states = {self._key: state_dict}
+            self._states = {self.state_key: state_dict}
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        if self._made_by == "helper" and self._key in checkpoint["callbacks"]:
-            checkpoint.setdefault(saved.HELPER_KEY, {})[self._key] = checkpoint["callbacks"].pop(self._key)
+        if self._made_by == "helper" and self.state_key in checkpoint["callbacks"]:
+            checkpoint.setdefault(saved.HELPER_KEY, {})[self.state_key] = checkpoint["callbacks"].pop(self.state_key)
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         self._reloaded = self._fit is not None and self._fit.running

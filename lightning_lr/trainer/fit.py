@@ -26,7 +26,7 @@ class Fit:
 
     def __init__(self, trainer: Trainer, rule: Rule, optimizer: int | None, siblings: Callable[[], list["Fit"]]):
         self.trainer, self.rule, self._siblings = trainer, rule, siblings
-        self.warn = Warner(trainer)
+        self.strategy, self.warn = trainer.strategy, Warner(trainer)
         self.binding = Binding(trainer.optimizers, rule.hyperparameter, optimizer, rule.groups)
         self.started = self.running = False
         self._launched_counts = [len(each.param_groups) for each in trainer.optimizers]

@@ -8,10 +8,10 @@ from lightning.pytorch.utilities.seed import isolate_rng
 
 def logging_step(trainer: Trainer) -> int | None:
     """The step under which Lightning logs this batch's loss, or None if it does not log it."""
-    if not (trainer._logger_connector.should_update_logs or trainer.fast_dev_run):  # type: ignore[attr-defined]
-        return None
-    loop = trainer.fit_loop.epoch_loop
-    return None if loop._should_accumulate() else loop._batches_that_stepped
+    loop, every = trainer.fit_loop.epoch_loop, trainer.log_every_n_steps  # type: ignore[attr-defined]
+    step = loop._batches_that_stepped
+    due = every and ((step + 1) % every == 0 or trainer.should_stop)
+    return step if (due or trainer.fast_dev_run) and not loop._should_accumulate() else None  # type: ignore[attr-defined]
 
 
 def metric_stores(trainer: Trainer) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -21,7 +21,7 @@ def metric_stores(trainer: Trainer) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def batches_processed(trainer: Trainer) -> int:
-    return int(trainer.fit_loop.epoch_loop.batch_progress.total.processed)  # type: ignore[attr-defined]
+    return trainer.fit_loop.epoch_loop.batch_progress.total.processed  # type: ignore[attr-defined, no-any-return]
 
 
 def loaded_checkpoint(trainer: Trainer) -> dict[str, Any]:

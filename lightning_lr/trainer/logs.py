@@ -9,6 +9,7 @@ from lightning_lr.trainer import internals
 
 _MOST_IN_BAR = 3
 _MOST_FRESH_TENSORS = 8
+_ROWS_AT_ONCE = 64
 
 
 class _BarValue(float):
@@ -32,26 +33,34 @@ class RateLog:
                 store.pop(name, None)
         self._names, self._shown = names, None
         self._in_bar = list(range(len(names))) if len(names) <= _MOST_IN_BAR else [peaks.index(max(peaks))]
-        self._buffer: bytearray | None = None
-        if len(names) > _MOST_FRESH_TENSORS:
-            # A new tensor for each of hundreds of groups would cost more than all the rest of a step.
-            self._buffer, self._pack = bytearray(8 * len(names)), struct.Struct(f"{len(names)}d").pack_into
-            self._views = dict(zip(names, torch.frombuffer(self._buffer, dtype=torch.float64).unbind(), strict=True))
+        self._pack = struct.Struct(f"{len(names)}d").pack_into
+        self._rows: list[tuple[int, dict[str, torch.Tensor]]] = []
 
     def show(self, values: list[float]) -> None:
-        if values is self._shown:
+        if values is self._shown or not values:
             return
-        self._shown, names = values, self._names
+        self._shown = values
         metrics, bar = internals.metric_stores(self._trainer)
         for index in self._in_bar:
-            bar[names[index]] = _BarValue(values[index])
-        if self._buffer is None:
-            for index, name in enumerate(names):
-                metrics[name] = torch.scalar_tensor(values[index], dtype=torch.float64, device="cpu")
-            return
-        self._pack(self._buffer, 0, *values)
-        if metrics.get(names[0]) is not self._views[names[0]]:
-            metrics.update(self._views)
+            bar[self._names[index]] = _BarValue(values[index])
+        if not self._rows:
+            self._make_rows()
+            metrics.update(self._rows[0][1])
+        if len(values) > _MOST_FRESH_TENSORS:  # New tensors for hundreds of groups would cost more than a step.
+            offset = 0
+        else:
+            offset, tensors = self._rows.pop()
+            metrics.update(tensors)
+        self._pack(self._buffer, offset, *values)
+
+    def _make_rows(self) -> None:
+        """Tensors for `callback_metrics` are made many at a time, as views of memory that Python can fill."""
+        size = len(self._names)
+        count = 1 if size > _MOST_FRESH_TENSORS else _ROWS_AT_ONCE
+        self._buffer = bytearray(8 * size * count)
+        cells = torch.frombuffer(self._buffer, dtype=torch.float64).unbind()
+        starts = range(0, size * count, size)
+        self._rows = [(8 * at, dict(zip(self._names, cells[at : at + size], strict=True))) for at in starts]
 
     def write(self) -> None:
         """Log what was shown, if Lightning logs this batch."""

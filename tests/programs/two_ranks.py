@@ -10,7 +10,7 @@ from lightning.pytorch import Callback
 from lightning.pytorch.strategies import ModelParallelStrategy
 
 from lightning_lr import Cooldown, Cosine, Function, Linear, Plateau, ScheduleCallback, with_schedule
-from tests.harness import SGD, Toy, at_step, every_step, fit, used
+from tests.harness import SGD, SHARDS_ON_CPU, Toy, at_step, every_step, fit, used
 
 COLLECTIVES = ("all_reduce", "broadcast", "broadcast_object_list", "all_gather", "all_gather_object", "barrier")
 
@@ -147,6 +147,8 @@ def ddp():
         report("error", model.global_rank, str(error))
     cooldowns()
     count_collectives()
+    if not SHARDS_ON_CPU:
+        return
     for name, sharded, helper in (("sharded", True, False), ("full", False, False), ("sharded_helper", True, True)):
         fresh_and_resumed(
             name,

@@ -9,9 +9,10 @@ import pytest
 
 from lightning_lr import Cosine, ScheduleCallback
 from lightning_lr.__main__ import main
-from tests.harness import ROOT, close, python, rates
+from tests.harness import ROOT, SHARDS_ON_CPU, close, python, rates
 
 pytestmark = pytest.mark.xdist_group("devices")
+sharding = pytest.mark.skipif(not SHARDS_ON_CPU, reason="this torch has no FSDP2 on CPU")
 
 COSINE = [0, 0.5, *((1 + math.cos(math.pi * t / 14)) / 2 for t in range(14))]
 WITH_CUTS = [rate * 0.5 ** max(step // 4 - 1, 0) for step, rate in enumerate(COSINE)]
@@ -39,7 +40,9 @@ def ranks(tmp_path_factory):
     return launched(tmp_path_factory.mktemp("ddp"), "ddp")
 
 
-@pytest.mark.parametrize("name", ["ddp", "sharded", "full", "sharded_helper"])
+@pytest.mark.parametrize(
+    "name", ["ddp", *(pytest.param(name, marks=sharding) for name in ("sharded", "full", "sharded_helper"))]
+)
 def test_fresh_and_resumed(ranks, name):
     assert ranks(f"{name}_fresh") == close(WITH_CUTS)
     assert ranks(f"{name}_resumed") == ranks(f"{name}_fresh")[8:]
@@ -84,6 +87,7 @@ def test_all_ranks_start_a_cooldown_on_the_same_step(ranks):
     assert ranks("deadline")[-1] < 1
 
 
+@sharding
 def test_explain_reads_a_sharded_folder(ranks, capsys):
     assert main(["explain", str(ranks.folder / "sharded" / "step=9.ckpt")]) == 0
     assert "Reached step 9 of 16" in capsys.readouterr().out

@@ -1,0 +1,41 @@
+PYTHON ?= python3
+# The release that the tests are run with. `make test TORCH=torch` takes the newest.
+TORCH ?= torch==2.13.0
+# The floors in pyproject.toml.
+OLDEST = lightning==2.4.0 pytorch-lightning==2.4.0 torch==2.4.1 torchmetrics==1.4.0 jsonargparse==4.39.0 matplotlib==3.8.4
+PYTEST = -m pytest -q -n 2 --dist loadgroup
+
+.PHONY: demo test lint test-oldest bench bench-cooldown pictures
+
+demo: .venv/has-examples
+	.venv/bin/python examples/digits.py
+
+test: .venv/has-test
+	.venv/bin/python $(PYTEST)
+
+lint: .venv/has-test .venv/has-lint
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+
+test-oldest:
+	$(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/python -m pip install --quiet $(OLDEST) --editable ".[test]"
+	.venv-oldest/bin/python $(PYTEST)
+
+# Only timm's schedulers are used, so it does not need its dependencies.
+bench: .venv/has-bench
+	.venv/bin/python -m pip install --quiet --no-deps timm
+	.venv/bin/python benchmarks/speed.py
+
+bench-cooldown: .venv/has-plot
+	.venv/bin/python benchmarks/cooldown.py
+
+pictures: .venv/has-plot
+	.venv/bin/python docs/pictures.py
+
+.venv/has-%: pyproject.toml
+	test -x .venv/bin/python || $(PYTHON) -m venv .venv
+	.venv/bin/python -m pip install --quiet "$(TORCH)"
+	.venv/bin/python -m pip install --quiet --editable ".[$*]"
+	touch $@
