@@ -88,6 +88,23 @@ class Toy(Steps, LightningModule):
         self.build(peaks, metric)
 
 
+def stock_plateau(optimizer):
+    plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=0)
+    return {"scheduler": plateau, "monitor": "val_loss"}
+
+
+class Stock(Toy):
+    """With one of torch's schedulers, stepped by Lightning."""
+
+    def __init__(self, scheduler=stock_plateau, peaks=(1.0,), metric=1.0):
+        super().__init__(peaks, metric)
+        self.scheduler = scheduler
+
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        return {"optimizer": optimizer, "lr_scheduler": self.scheduler(optimizer)}
+
+
 class Stream(IterableDataset):
     def __init__(self, length=10**9):
         self.length = length

@@ -10,7 +10,7 @@ from lightning.pytorch import Callback
 from lightning.pytorch.strategies import ModelParallelStrategy
 
 from lightning_lr import Cooldown, Cosine, Function, Linear, Plateau, ScheduleCallback, with_schedule
-from tests.harness import SGD, SHARDS_ON_CPU, Toy, at_step, every_step, fit, used
+from tests.harness import SGD, SHARDS_ON_CPU, Stock, Toy, at_step, every_step, fit, used
 
 COLLECTIVES = ("all_reduce", "broadcast", "broadcast_object_list", "all_gather", "all_gather_object", "barrier")
 
@@ -137,6 +137,7 @@ def ddp():
     fresh_and_resumed("ddp", lambda: [plan()], Toy, lambda: "ddp")
     run("length", ScheduleCallback(Linear()), batches=7, max_epochs=2)
     run("unsynced", halving(), model=Toy(metric=diverging), batches=2, max_epochs=4)
+    run("stock", model=Stock(metric=diverging), batches=2, max_epochs=4)
     run("rank_zero_only", halving(), model=RankZeroOnly(), batches=2, max_epochs=4)
     run("late", halving("late"), every_step("unused"), model=LateMetric(), batches=2, val=None, max_epochs=4)
     run("fewer_ranks", ScheduleCallback(Cosine(warmup="1ep")), every_step("two"), max_steps=16)

@@ -64,6 +64,11 @@ def test_the_ranks_agree_on_the_metric(ranks, name):
     assert ranks(name) == [1, 1, 0.5, 0.25]
 
 
+def test_stock_lightnings_ranks_drift_apart(ranks):
+    drifted = [json.loads((ranks.folder / f"stock.rank{rank}.json").read_text()) for rank in (0, 1)]
+    assert drifted == [[1, 1, 1, 1], [1, 1, 0.5, 0.25]]
+
+
 def test_an_error_reaches_every_rank(ranks):
     assert "'absent', which was not logged" in ranks("error")
 
