@@ -140,7 +140,9 @@ class Controller:
                 self.cool_to(step - state.cooling.step)
         elif not state.warmed_up and 0 < state.warmup <= state.tick:
             state.warmed_up = True
-            self.state.record("warmup_end", value=self._first(self.curve.values(state.warmup, self.peaks)))
+            event = state.record("warmup_end", value=self._first(self.curve.values(state.warmup, self.peaks)))
+            if state.run.interval == "step":  # `ScheduledLR` may report its steps long after.
+                event["step"] = math.ceil(state.warmup)
 
     @property
     def ignores_readings(self) -> bool:

@@ -131,12 +131,13 @@ def _follow(state: State, launched: State, saved: State, new_peaks: dict[tuple[i
             group.launched, group.peak = new_peaks[group.place].launched, new_peaks[group.place].peak
     if launched.plateau is None:
         state.plateau_progress = PlateauProgress()
-    elif saved.plateau is not None and _goal(launched.plateau) != _goal(saved.plateau):
+    elif saved.plateau is not None and goal_of(launched.plateau) != goal_of(saved.plateau):
         state.plateau_progress = replace(state.plateau_progress, best=None, waited=0, readings=0)
 
 
-def _goal(plateau: dict[str, Any]) -> tuple[object, object]:
-    arguments = plateau.get("init_args", {})
+def goal_of(plateau: dict[str, Any] | None) -> tuple[object, object]:
+    """The monitor and the mode in a plateau rule's dict form."""
+    arguments = (plateau or {}).get("init_args", {})
     return arguments.get("monitor"), arguments.get("mode")
 
 

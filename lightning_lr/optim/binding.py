@@ -125,7 +125,7 @@ class Binding:
     def records(self, since: int = 0) -> list[Group]:
         """The controller's record of each slot from that one on."""
         pairs = zip(self.slots[since:], self.names[since:], strict=True)
-        return [Group(*slot.place, name, slot.launched, slot.base * slot.scale) for slot, name in pairs]
+        return [Group(*slot.place, name, slot.launched * slot.scale, slot.base * slot.scale) for slot, name in pairs]
 
     def write(self, values: list[float]) -> None:
         self.written = values

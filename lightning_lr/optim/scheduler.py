@@ -1,5 +1,6 @@
 """`ScheduledLR`: the controller behind torch's scheduler protocol."""
 
+import numbers
 from typing import Any
 
 from torch.optim import Optimizer
@@ -71,7 +72,7 @@ class ScheduledLR(LRScheduler):
 
     def step(self, epoch: int | None = None) -> None:
         """Move on by one step, or to the step given, and write the rates."""
-        tick = self.last_epoch = self.last_epoch + 1 if epoch is None else epoch
+        tick = self.last_epoch = self.last_epoch + 1 if epoch is None else self._checked(epoch)
         groups = self.optimizer.param_groups
         if not self._quick_from <= tick < self._quick_until or len(groups) != self._quick_groups:
             self._write()
@@ -82,10 +83,16 @@ class ScheduledLR(LRScheduler):
             for group, peak in zip(groups, self._peaks):  # noqa: B905 (checked above, and `strict` is slow)
                 group["lr"] = factor * peak
 
+    def _checked(self, step: Any) -> Any:
+        """A fraction is a position between epochs, unless it looks like the habit of `ReduceLROnPlateau`."""
+        if isinstance(step, numbers.Integral):
+            return checks.whole_number("step", int(step))
+        if self._plan.plateau is not None:
+            raise ValueError(f"step({checks.brief(step)}) takes a step's number. Give a metric to observe() instead.")
+        return checks.number("step", step)
+
     def _write(self) -> None:
         """The full way to the values. It also finds how long `step` can go on without it."""
-        if self.last_epoch < 0:
-            raise ValueError(f"A schedule has no step {self.last_epoch}: steps count from 0.")
         controller, binding = self._caught_up(), self._binding
         if binding.has_new_groups():
             for group in self._adopt_new_groups():

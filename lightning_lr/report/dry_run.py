@@ -136,7 +136,7 @@ def _stand_in(real: Trainer) -> Any:
         enable_progress_bar=False,
         enable_model_summary=False,
     )
-    stand_in.fast_dev_run = getattr(real, "fast_dev_run", False)
+    stand_in.fast_dev_run = neighbours.is_trial(real)
     return stand_in
 
 

@@ -12,6 +12,8 @@ from lightning_lr.schedules.lengths import WHOLE_RUN, Length, exceeds, tidy
 from lightning_lr.schedules.run import Run, Span, UnknownLengthError, missing_total
 from lightning_lr.schedules.value import Value
 
+_MOST_VALUES = 10**7
+
 
 class Schedule(Value):
     """A curve over a run, relative to each parameter group's own rate. Subclass it and write `factor`.
@@ -64,6 +66,8 @@ class Schedule(Value):
     def values(self, total_steps: int, peak: float = 1.0, steps_per_epoch: int | None = None) -> list[float]:
         """The value of each update in a run of `total_steps`."""
         run = plain_run(checks.whole_number("total_steps", total_steps), steps_per_epoch)
+        if (run.total or 0) > _MOST_VALUES:
+            raise ValueError(f"values() lists at most {_MOST_VALUES:,} steps: for a longer run, use a preview.")
         peak = checks.number("peak", peak)
         curve = resolve(self, Span.of(run, peak))
         return [curve.values(step, [peak])[0] for step in range(run.total or 0)]

@@ -108,9 +108,17 @@ class Span:
         return self.after(max(self.needed_room() - 1, 0))
 
     def needed_room(self) -> float:
-        if self.room is None:
+        return self._known(self.room)
+
+    def _known(self, ticks: float | None) -> float:
+        if ticks is None and self.run.total is None and self.run.total_steps is not None:
+            raise UnknownLengthError(
+                "it needs the number of epochs, which max_steps or total_steps does not give while the steps in an "
+                'epoch are unknown. Set max_epochs, or use interval="step".'
+            )
+        if ticks is None:
             raise missing_total()
-        return self.room
+        return ticks
 
     def fitted(self, length: Length | None) -> "Span":
         """The span of a schedule with that `length`."""
@@ -123,9 +131,7 @@ class Span:
         amount, unit = parse(length)
         size, run, start = Fraction(amount), self.run, Fraction(self.start)
         if unit == "%":
-            if self.whole is None:
-                raise missing_total()
-            return size * Fraction(self.whole) / 100
+            return size * Fraction(self._known(self.whole)) / 100
         if unit == "ep" and run.interval == "step":
             return run.step_at(run.epoch_at(start) + size) - start
         if unit == " steps" and run.interval == "epoch":

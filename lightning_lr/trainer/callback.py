@@ -80,6 +80,7 @@ class ScheduleCallback(Callback, _StandaloneCallback):
         self._flags: dict[str, Any] | None = None  # The options given on the command line, where those made it.
         self._dormant = False  # Its flags went to a rule of the module's instead.
         self._given_optimizer: Optimizer | None = None
+        self._stage: str | None = None
         for hook in _UNUSED_STEP_HOOKS:  # Lightning skips a hook that is not callable, and its profiling with it.
             if getattr(type(self), hook) is getattr(Callback, hook):
                 setattr(self, hook, None)
@@ -104,8 +105,10 @@ class ScheduleCallback(Callback, _StandaloneCallback):
     @property
     def events(self) -> list[Event]:
         """Plain records of what moved the value, each with its `kind`, `step` and `epoch`."""
-        fit = self._fit
-        return copy.deepcopy(fit.controller.state.history.events) if fit is not None and fit.started else []
+        if self._fit is not None and self._fit.started:
+            return copy.deepcopy(self._fit.controller.state.history.events)
+        loaded = self._states.get(self.state_key)
+        return saved.read(loaded)[0].history.events if loaded else []
 
     def start_cooldown(self) -> None:
         """Start the cooldown at the next step. Called on some ranks only, it starts within ten batches."""
@@ -116,6 +119,7 @@ class ScheduleCallback(Callback, _StandaloneCallback):
         self._fit.loop.cooldown_requested = True
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._stage = stage
         if stage != "fit":
             return
         self._reset()
@@ -222,6 +226,8 @@ class ScheduleCallback(Callback, _StandaloneCallback):
         return {} if self._dormant else self._states.get(self.state_key, {})
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if self._stage in (None, "fit"):  # Testing a checkpoint does not need its schedule to be readable.
+            saved.read(state_dict)
         if self._fit is None or not self._fit.started:
             self._states = {self.state_key: state_dict}
 
@@ -256,7 +262,8 @@ def _state_key(rule: Rule, optimizer: int | None) -> str:
 
 def _recover_readings(trainer: Trainer) -> None:
     """Lightning does not run a validation that was due, or cut short, when the checkpoint was saved."""
-    owed = [(fit, fit.feed) for fit in _fits(trainer) if fit.feed is not None and fit.loop.due]
+    reading = [fit for fit in _fits(trainer) if not fit.controller.ignores_readings]
+    owed = [(fit, fit.feed) for fit in reading if fit.feed is not None and fit.loop.due]
     lost = next((fit for fit, _ in owed if fit.loop.due == "validation"), None)
     if lost is not None and validates(trainer):
         say(f"Running the validation that was due at step {trainer.global_step}, for the plateau rule.")
@@ -264,4 +271,5 @@ def _recover_readings(trainer: Trainer) -> None:
     for fit, feed in owed:
         if fit.loop.due or (feed.waiting and (fit.loop.metric_comes_late or not fit.loop.metric_seen)):
             feed.report_missed(fit.controller.state.step)
+    for fit in _fits(trainer):
         fit.loop.due = None

@@ -47,7 +47,7 @@ class CooldownStarter:
                 f"A cooldown of {steps} steps from step {step} does not fit before the Trainer's limit of {limit} "
                 f"steps. Shorten it, or raise max_steps or max_epochs to allow {step + steps} steps."
             )
-            if (cooldown.when == "resume" or step == 0) and not getattr(self._trainer, "fast_dev_run", False):
+            if (cooldown.when == "resume" or step == 0) and not neighbours.is_trial(self._trainer):
                 raise ValueError(message)
             self._warn.about_length(message)
         self._stale_file = self._file_stamp()
@@ -149,7 +149,7 @@ def conclude(trainer: Trainer, loop: LoopState) -> None:
     if loop.validated_at != loop.batches and validates(trainer):
         neighbours.validate_aside(trainer, trainer.current_epoch - 1)
     savers = [c for c in trainer.checkpoint_callbacks if neighbours.is_a(c, "ModelCheckpoint")]
-    if savers and not getattr(trainer, "fast_dev_run", False):
+    if savers and not neighbours.is_trial(trainer):
         if all(internals.last_saved_step(saver) != trainer.global_step for saver in savers):
             path = os.path.join(getattr(savers[0], "dirpath", ""), f"cooldown-step={trainer.global_step}.ckpt")
             trainer.save_checkpoint(path)

@@ -10,12 +10,23 @@ from lightning.pytorch import Trainer
 
 from lightning_lr.control.state import State
 from lightning_lr.optim.binding import Binding, group_labels
-from lightning_lr.trainer import cooldowns, internals, late_groups, neighbours, planning, run_length, watchdog
+from lightning_lr.trainer import (
+    cooldowns,
+    epoch_start,
+    internals,
+    late_groups,
+    neighbours,
+    planning,
+    run_length,
+    watchdog,
+)
 from lightning_lr.trainer.logs import RateLog
 from lightning_lr.trainer.messages import Warner, announce, say
 from lightning_lr.trainer.metrics import MetricFeed
 from lightning_lr.trainer.rule import Rule
 from lightning_lr.trainer.saved import LoopState
+
+_CLOCK_SLACK = 0.01  # Seconds. The deadline was worked out from two readings of the Timer's clock.
 
 
 class Fit:
@@ -93,8 +104,7 @@ class Fit:
         self._needs_review = False
         if self._first_batch:
             self._first_batch = False
-            internals.mend_epoch_counters(trainer)
-            run_length.restore_accumulation(trainer)
+            epoch_start.catch_up(trainer, self.warn)
         self.settle()
         if self.rule.sets_rate and not self.loop.handed_to_swa and neighbours.swa_has_started(trainer):
             self.loop.handed_to_swa = True
@@ -181,7 +191,7 @@ class Fit:
         if self._first_batch:
             return
         if cooling is not None and cooling.second is not None:
-            controller.cool_to(cooldowns.elapsed(self.trainer) - cooling.second + 0.01)
+            controller.cool_to(cooldowns.elapsed(self.trainer) - cooling.second + _CLOCK_SLACK)
         if cooling is not None and cooling.finished:
             if cooling.stop:
                 cooldowns.conclude(self.trainer, self.loop)
@@ -202,6 +212,8 @@ class Fit:
         if not self.running:
             return copy.deepcopy(self._final)
         loop = self.loop
+        if self.binding.has_new_groups():
+            self._join()
         if self._batch_began not in (None, internals.batches_processed(self.trainer)):
             self._count_batch()  # Saved after the update, but before our hook: by a signal, or on an error.
         if self.feed is not None and not self.controller.ignores_readings:

@@ -57,14 +57,15 @@ def run_validation(trainer: Trainer, callbacks: list[Callback], epoch: int) -> N
         epoch_loop.val_loop, trainer.callbacks, trainer.training = real, all_callbacks, True  # type: ignore[attr-defined]
 
 
-def mend_epoch_counters(trainer: Trainer) -> None:
+def mend_epoch_counters(trainer: Trainer) -> bool:
     """Call within an epoch. After a resume from its last batch, Lightning enters the next epoch without
-    counting it as started; a later resume would then train too many steps or too few."""
+    counting it as started; a later resume would then train too many steps or too few. Says whether it did."""
     progress = trainer.fit_loop.epoch_progress
-    tracker: Any
-    for tracker in (progress.total, progress.current):
-        if tracker.started == tracker.ready == tracker.processed:
-            tracker.started = tracker.ready = tracker.processed + 1
+    trackers: list[Any] = [progress.total, progress.current]
+    uncounted = [tracker for tracker in trackers if tracker.started == tracker.ready == tracker.processed]
+    for tracker in uncounted:
+        tracker.started = tracker.ready = tracker.processed + 1
+    return bool(uncounted)
 
 
 def epochs_before_swa_added_one(swa: Any) -> int:

@@ -5,6 +5,7 @@ from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_lr.control.history import Event, sentence
 from lightning_lr.schedules import checks
+from lightning_lr.trainer import neighbours
 
 
 def say(line: str) -> None:
@@ -29,6 +30,5 @@ class Warner:
             checks.warn(message)
 
     def about_length(self, message: str, topic: str | None = None) -> None:
-        """A `fast_dev_run` is cut short on purpose."""
-        if not getattr(self._trainer, "fast_dev_run", False):
+        if not neighbours.is_trial(self._trainer):
             self(message, topic)

@@ -14,6 +14,8 @@ from lightning_lr.trainer import internals
 from lightning_lr.trainer.messages import Warner
 from lightning_lr.trainer.saved import LoopState
 
+_ABSENCES_BORNE = 3
+
 
 def validates(trainer: Trainer) -> bool:
     batches = trainer.num_val_batches  # Empty until the loaders are first needed.
@@ -36,6 +38,7 @@ class MetricFeed:
         self._latest: Any = None
         self.waiting = False  # For a value that may yet be logged at the end of the epoch.
         self._epoch_hooks_ran = False
+        self._absences = 0
 
     def after_validation(self) -> None:
         # The extra validation of a stopped run would make its resume differ from an uninterrupted one.
@@ -100,7 +103,12 @@ class MetricFeed:
             self._loop.metric_seen = True
             self._deliver(total / fresh_ranks)
         elif last_chance and not self._loop.metric_seen:
-            self._report_absent(list(logged))
+            self._report_absent(list(logged), strict=self._plateau.strict)
+        elif last_chance and not logging_ranks:
+            # Seen before the resume but not since. One that is logged at some validations only may still come.
+            self._absences += 1
+            if self._absences == _ABSENCES_BORNE:
+                self._report_absent(list(logged), strict=False)
         return bool(fresh_ranks)
 
     def _sum_over_ranks(self, own: list[float]) -> list[float]:
@@ -110,13 +118,13 @@ class MetricFeed:
         tensor = torch.tensor(own, dtype=torch.float64, device=strategy.root_device)
         return list(strategy.reduce(tensor, reduce_op="sum").tolist())
 
-    def _report_absent(self, keys: list[str]) -> None:
+    def _report_absent(self, keys: list[str], *, strict: bool) -> None:
         monitor = self._plateau.monitor
         message = (
             f"Plateau monitors {monitor!r}, which was not logged.{checks.suggestion(monitor, keys)} The logged "
             f"keys are: {', '.join(keys[:50]) or 'none'}. Call self.log({monitor!r}, ...), or monitor one of those"
         )
-        if self._plateau.strict:
+        if strict:
             raise ValueError(f"{message}; strict=False makes this a warning.")
         self._warn(f"{message}. Until then it counts no readings.", topic="no reading")
 

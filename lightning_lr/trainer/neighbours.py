@@ -13,6 +13,11 @@ def is_a(thing: object, *class_names: str) -> bool:
     return any(cls.__name__ in class_names for cls in type(thing).__mro__)
 
 
+def is_trial(trainer: Trainer) -> bool:
+    """A `fast_dev_run` is cut short on purpose."""
+    return bool(getattr(trainer, "fast_dev_run", False))
+
+
 def callbacks_of(trainer: Trainer) -> list[Callback]:
     return trainer.callbacks  # type: ignore[attr-defined, no-any-return]
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from lightning.pytorch import Trainer
 
 from lightning_lr.control.controller import Controller, Plan
-from lightning_lr.control.resume import resume
+from lightning_lr.control.resume import goal_of, resume
 from lightning_lr.control.state import Group, State
 from lightning_lr.optim.binding import Binding
 from lightning_lr.schedules.run import Span, UnknownLengthError
@@ -33,6 +33,9 @@ def plan_fit(
     if state is not None and state.cooling is not None and state.cooling.finished and rule.cooldown is None:
         warn("The checkpoint ends a cooldown, and this run has none: the schedule takes over again.")
         state.cooling = None
+
+    if state is not None and rule.plateau is not None and rule.on_change != "keep":
+        loop.metric_seen &= goal_of(state.plateau)[0] == goal_of(rule.plateau.to_dict())[0]
 
     starter, cooldown_plan = None, []
     if rule.cooldown is not None and (state is None or state.cooling is None):

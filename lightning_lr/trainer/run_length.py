@@ -16,7 +16,7 @@ def counts_batches(trainer: Trainer) -> bool:
     if trainer.lightning_module.automatic_optimization:
         return False
     most_steps = (_max_epochs(trainer) or math.inf) * trainer.num_training_batches * len(trainer.optimizers)
-    return trainer.max_steps == -1 or trainer.max_steps >= most_steps
+    return trainer.max_steps == -1 or trainer.max_steps >= most_steps or neighbours.is_trial(trainer)
 
 
 def measure(trainer: Trainer, interval: str, total_steps: int | None, past: EpochSizes = (), epoch: int = 0) -> Run:
@@ -55,13 +55,6 @@ def _epoch_sizes(trainer: Trainer) -> EpochSizes:
 
 def _without_repeats(sizes: list[tuple[int, int]]) -> EpochSizes:
     return tuple(pair for index, pair in enumerate(sizes) if index == 0 or pair[1] != sizes[index - 1][1])
-
-
-def restore_accumulation(trainer: Trainer) -> None:
-    """`GradientAccumulationScheduler` acts at the start of an epoch, which a resume within one never sees."""
-    scheduler = neighbours.find(trainer, "GradientAccumulationScheduler")
-    if scheduler is not None:
-        trainer.accumulate_grad_batches = scheduler.get_accumulate_grad_batches(trainer.current_epoch)
 
 
 def epochs_done(trainer: Trainer, run: Run, step: int) -> int:

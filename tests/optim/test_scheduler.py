@@ -152,6 +152,10 @@ def test_errors():
         ScheduledLR(plain_optimizer(1.0), Cosine())
     with pytest.raises(ValueError, match="plateau="):
         ScheduledLR(plain_optimizer(1.0), Constant()).observe(1.0)
+    with pytest.raises(ValueError, match=r"observe\(\)"):
+        ScheduledLR(plain_optimizer(1.0), Constant(), plateau=Plateau()).step(0.53)
+    with pytest.raises(ValueError, match="step=-1"):
+        ScheduledLR(plain_optimizer(1.0), Constant()).step(-1)
     with pytest.raises(ValueError, match="not a scalar"):
         ScheduledLR(plain_optimizer(1.0), Constant(), plateau=Plateau()).observe(torch.ones(2))
     with pytest.raises(ValueError, match="lr of group 0"):

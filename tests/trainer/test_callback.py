@@ -76,6 +76,11 @@ def test_no_length_is_an_error_with_both_remedies(schedule, options):
         fit(ScheduleCallback(schedule), **options)
 
 
+def test_epochs_of_unknown_size_under_max_steps():
+    with pytest.raises(ValueError, match="Set max_epochs"):
+        fit(ScheduleCallback(Linear(), interval="epoch"), batches=DataLoader(Stream(2)), max_steps=4)
+
+
 def test_only_a_schedule_that_needs_the_length_asks_for_it():
     assert rates(ScheduleCallback(Linear(warmup=1, length=3)), batches=DataLoader(Stream(3)), max_epochs=1) == [
         0,

@@ -92,7 +92,7 @@ def test_a_longer_run_is_no_change_to_a_schedule_without_an_end():
 
 
 def test_another_batch_size_still_ends_the_curve_with_the_run():
-    path = fit(ScheduleCallback(Linear()), saver := every_step(), max_epochs=3) and f"{saver.dirpath}/step=4.ckpt"
+    path = checkpoint_at(4, ScheduleCallback(Linear()), max_epochs=3)
     with pytest.warns(UserWarning, match="length was 12 steps and is 8"):
         assert rates(ScheduleCallback(Linear()), batches=2, max_epochs=3, ckpt=path) == [0.5, 0.375, 0.25, 0.125]
 
@@ -110,6 +110,27 @@ def test_a_new_monitor_or_mode_resets_the_best_and_cuts_are_kept(change, at_12):
     path = checkpoint_at(9, ScheduleCallback(plateau=Plateau(**settings)), max_steps=12)
     values = resumed(path, None, "plateau rule was", model=TwoMetrics(), plateau=Plateau(**settings | change))
     assert [values[9], values[12]] == close([0.5, at_12])
+
+
+def test_a_new_monitor_that_is_not_logged_is_an_error():
+    path = checkpoint_at(5, ScheduleCallback(plateau=Plateau()), max_steps=20)
+    with pytest.raises(ValueError, match="'typo', which was not logged"):
+        resumed(path, None, plateau=Plateau("typo"))
+
+
+def test_a_monitor_that_is_no_longer_logged_warns():
+    path, model = checkpoint_at(5, ScheduleCallback(plateau=Plateau()), max_steps=20), Toy()
+    model.validation_step = lambda batch, batch_idx: None
+    with pytest.warns(UserWarning, match="'val_loss', which was not logged"):
+        fit(ScheduleCallback(plateau=Plateau()), model=model, max_steps=20, ckpt=path)
+
+
+def test_a_new_lr_scale_is_a_new_peak(halfway):
+    class Scaled(Toy):
+        def groups(self):
+            return [group | {"lr_scale": 0.5} for group in super().groups()]
+
+    assert resumed(halfway, Linear(), "was 1 and is 0.5", max_steps=10, model=Scaled())[5] == 0.25
 
 
 def test_the_optimizers_moments_are_kept():

@@ -6,8 +6,8 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.callbacks import BackboneFinetuning, BaseFinetuning, LearningRateMonitor
 from lightning.pytorch.loggers import CSVLogger
 
-from lightning_lr import Cosine, Linear, Plateau, ScheduleCallback
-from tests.harness import SGD, AdamW, Toy, at_step, checkpoint_at, close, every_step, fit, used
+from lightning_lr import Constant, Cosine, Linear, Plateau, ScheduleCallback
+from tests.harness import SGD, AdamW, Toy, at_step, checkpoint_at, close, every_step, fit, needs_lightning, used
 
 NAMED = {"head": 1.0, "body": 0.5, "stem": 0.25}
 JOINED = [0.05, 0.0375, 0.025, 0.0125]
@@ -93,6 +93,20 @@ def test_a_late_group_joins_the_curve_and_resumes_on_either_side(joiner, warmup)
     assert late == close([0, 0.01875, *JOINED[2:]] if warmup else JOINED)
     assert run(ckpt="steps/step=3.ckpt") == (head[3:], late)
     assert run(ckpt="steps/step=5.ckpt") == (head[5:], late[1:])
+    if joiner != "epoch start":  # Lightning skips that hook when resuming from the batch before it.
+        assert run(ckpt="steps/step=4.ckpt") == (head[4:], late)
+
+
+@needs_lightning("2.5")
+def test_a_skipped_hook_that_might_have_added_a_group_is_reported():
+    class Late(TwoParts):
+        def on_train_epoch_start(self):
+            if self.current_epoch == 1:
+                unfreeze(self.trainer)
+
+    path = checkpoint_at(4, ScheduleCallback(), model=Late(), val=None, max_epochs=2)
+    with pytest.warns(UserWarning, match="skips on_train_epoch_start for epoch 1"):
+        fit(ScheduleCallback(), model=Late(), val=None, max_epochs=2, ckpt=path)
 
 
 def test_a_group_added_by_the_module_just_before_its_update_is_logged_too():
@@ -175,6 +189,11 @@ def test_manual_optimization_counts_batches():
 def test_manual_optimization_under_max_steps_counts_global_steps():
     trainer = fit(ScheduleCallback(Linear()), model=Adversaries(1), max_steps=8)
     assert list(map(used, trainer.optimizers)) == [[1, 0.75, 0.5, 0.25]] * 2
+
+
+def test_manual_optimization_under_fast_dev_run_counts_batches():
+    trainer = fit(ScheduleCallback(Constant(warmup="1ep")), model=Adversaries(), fast_dev_run=4)
+    assert used(trainer.optimizers[0])[:3] == [0, 0.25, 0.5]
 
 
 def test_one_optimizer_of_two_with_a_plateau():

@@ -112,21 +112,23 @@ def test_the_batch_size_finder_comes_before_the_length_and_spends_no_patience():
     assert callback.state_dict()["plateau_progress"]["readings"] == 2
 
 
-def test_swa_takes_over_and_resumes_on_either_side():
+@pytest.mark.parametrize("annealing", ["linear", "cos"])
+@pytest.mark.parametrize("saving", [{}, {"every_n_train_steps": 1}])
+def test_swa_takes_over_and_resumes_on_either_side(annealing, saving):
     def run(*callbacks, **options):
         rule = ScheduleCallback(Linear())
         swa = lightning.StochasticWeightAveraging(
-            0.1, swa_epoch_start=3, annealing_epochs=2, annealing_strategy="linear"
+            0.1, swa_epoch_start=3, annealing_epochs=2, annealing_strategy=annealing
         )
         trainer = fit(rule, swa, *callbacks, batches=2, max_epochs=5, **options)
         assert [(event["kind"], event["step"]) for event in rule.events] == [("swa", 4)]
         assert trainer.callback_metrics["lr"] == close(0.1)
         return used(trainer.optimizers[0])
 
-    values = run(lightning.ModelCheckpoint("epochs", "{step}", save_top_k=-1))
+    values = run(lightning.ModelCheckpoint("saved", "{step}", save_top_k=-1, **saving))
     assert values == close([1, 0.9, 0.8, 0.7, 0.6, 0.6, 0.35, 0.35, 0.1, 0.1])
-    for step in (2, 4, 6, 8):
-        assert run(ckpt=f"epochs/step={step}.ckpt") == close(values[step:])
+    for step in range(1, 10) if saving else (2, 4, 6, 8):
+        assert run(ckpt=f"saved/step={step}.ckpt") == close(values[step:])
 
 
 def test_swas_extra_epoch_is_not_part_of_the_length():

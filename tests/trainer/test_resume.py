@@ -206,7 +206,7 @@ def test_unreadable_state_is_an_error_before_any_update(change, message):
     model = Toy()
     with pytest.raises(ValueError, match=message):
         fit(version_1_plan(), model=model, max_epochs=2, ckpt="changed.ckpt")
-    assert used(model.trainer.optimizers[0]) == []
+    assert not any(used(optimizer) for optimizer in model.trainer.optimizers)
 
 
 @pytest.mark.parametrize("interval", ["step", "epoch"])
