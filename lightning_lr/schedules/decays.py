@@ -40,6 +40,9 @@ class Linear(Decay):
     [1.0, 0.75, 0.5, 0.25]
     """
 
+    def __init__(self, **shared: Any) -> None:
+        super().__init__(**shared)  # Without its own constructor, jsonargparse 4.39 finds no `warmup` here.
+
     def _body(self, span: Span, warmup: float) -> Curve:
         return ramp(PEAK, self._end, span.needed_room(), "linear")
 
@@ -50,6 +53,9 @@ class Cosine(Decay):
     >>> [round(value, 2) for value in Cosine(warmup=1).values(5)]
     [0.0, 1.0, 0.85, 0.5, 0.15]
     """
+
+    def __init__(self, **shared: Any) -> None:
+        super().__init__(**shared)  # As in `Linear`.
 
     def _body(self, span: Span, warmup: float) -> Curve:
         return ramp(PEAK, self._end, span.needed_room(), "cosine")

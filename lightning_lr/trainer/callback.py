@@ -19,7 +19,7 @@ from lightning_lr.control.state import State
 from lightning_lr.optim.binding import GroupSelection
 from lightning_lr.schedules.base import Schedule
 from lightning_lr.schedules.lengths import Length
-from lightning_lr.trainer import late_groups, neighbours, saved
+from lightning_lr.trainer import internals, late_groups, neighbours, saved
 from lightning_lr.trainer.fit import Fit
 from lightning_lr.trainer.messages import say
 from lightning_lr.trainer.metrics import validates
@@ -166,6 +166,7 @@ class ScheduleCallback(Callback, _StandaloneCallback):
         self._fit.start(self._state_to_continue(self._fit))
         if all(fit.started for fit in _fits(trainer)):
             _recover_readings(trainer)
+            internals.count_saved_batch(trainer)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         fit = self._fit

@@ -57,6 +57,21 @@ def run_validation(trainer: Trainer, callbacks: list[Callback], epoch: int) -> N
         epoch_loop.val_loop, trainer.callbacks, trainer.training = real, all_callbacks, True  # type: ignore[attr-defined]
 
 
+def count_saved_batch(trainer: Trainer) -> None:
+    """Call before the first batch. Lightning 2.4 would train a step checkpoint's last batch a second time,
+    which moves every later epoch and validation by a step."""
+    loop = trainer.fit_loop.epoch_loop
+    total: Any = loop.batch_progress.total
+    if hasattr(loop, "restarted_on_train_batch_end") or total.processed != total.completed + 1:
+        return
+    loop.batch_progress.increment_completed()
+    loop._batches_that_stepped += not loop._should_accumulate()
+    if loop.batch_progress.is_last_batch:
+        trainer.fit_loop.epoch_progress.increment_processed()
+        trainer.fit_loop.epoch_progress.increment_completed()
+        loop.restarting = False
+
+
 def mend_epoch_counters(trainer: Trainer) -> bool:
     """Call within an epoch. After a resume from its last batch, Lightning enters the next epoch without
     counting it as started; a later resume would then train too many steps or too few. Says whether it did."""

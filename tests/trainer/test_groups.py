@@ -7,7 +7,19 @@ from lightning.pytorch.callbacks import BackboneFinetuning, BaseFinetuning, Lear
 from lightning.pytorch.loggers import CSVLogger
 
 from lightning_lr import Constant, Cosine, Linear, Plateau, ScheduleCallback
-from tests.harness import SGD, AdamW, Toy, at_step, checkpoint_at, close, every_step, fit, needs_lightning, used
+from tests.harness import (
+    LIGHTNING,
+    SGD,
+    AdamW,
+    Toy,
+    at_step,
+    checkpoint_at,
+    close,
+    every_step,
+    fit,
+    needs_lightning,
+    used,
+)
 
 NAMED = {"head": 1.0, "body": 0.5, "stem": 0.25}
 JOINED = [0.05, 0.0375, 0.025, 0.0125]
@@ -159,7 +171,8 @@ def test_backbone_finetuning_keeps_its_ramp():
 
     head, backbone = run(every_step())
     assert (head, backbone) == ([1 - t / 8 for t in range(8)], [0.01, 0.01, 0.02, 0.02, 0.04, 0.04])
-    assert run(ckpt="steps/step=5.ckpt") == (head[5:], backbone[3:])
+    step = 5 if LIGHTNING.release >= (2, 5) else 6  # Before that, a resume within an epoch ramps twice.
+    assert run(ckpt=f"steps/step={step}.ckpt") == (head[step:], backbone[step - 2 :])
 
 
 class Adversaries(Toy):

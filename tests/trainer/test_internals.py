@@ -1,11 +1,12 @@
 """Each use of Lightning's private attributes, pinned against its public behaviour."""
 
+import pytest
 import torch
 from lightning.pytorch.callbacks import StochasticWeightAveraging
 from lightning.pytorch.strategies import ModelParallelStrategy
 
 from lightning_lr.trainer import internals
-from tests.harness import Toy, at_step, checkpoint_at, every_step, fit, on, stop, trainer_with
+from tests.harness import Toy, at_step, checkpoint_at, every_step, fit, needs_lightning, on, stop, trainer_with
 
 
 def at_each(hook, read, *callbacks, **options):
@@ -65,6 +66,13 @@ def test_run_validation_disturbs_nothing():
     assert at_each("on_train_start", aside, model=model, max_steps=1) == [(True, True, True, 7)]
 
 
+@pytest.mark.parametrize("step", [2, 4])
+def test_count_saved_batch(step):
+    path = checkpoint_at(step, max_epochs=2)
+    assert fit(on("on_train_start", internals.count_saved_batch), max_epochs=2, ckpt=path).global_step == 8
+
+
+@needs_lightning("2.5")
 def test_mend_epoch_counters():
     def run(*callbacks, ckpt):
         return fit(on("on_train_batch_start", internals.mend_epoch_counters), *callbacks, max_epochs=5, ckpt=ckpt)

@@ -113,7 +113,7 @@ def test_the_batch_size_finder_comes_before_the_length_and_spends_no_patience():
 
 
 @pytest.mark.parametrize("annealing", ["linear", "cos"])
-@pytest.mark.parametrize("saving", [{}, {"every_n_train_steps": 1}])
+@pytest.mark.parametrize("saving", [{}, pytest.param({"every_n_train_steps": 1}, marks=needs_lightning("2.5"))])
 def test_swa_takes_over_and_resumes_on_either_side(annealing, saving):
     def run(*callbacks, **options):
         rule = ScheduleCallback(Linear())
