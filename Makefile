@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 # The floors in pyproject.toml, and test libraries that work with them.
 OLDEST = lightning==2.4.0 pytorch-lightning==2.4.0 torch==2.4.1 torchmetrics==1.4.0 jsonargparse==4.39.0 matplotlib==3.8.4 \
-	transformers==4.46.3 rich==13.7.1
+	transformers==4.46.3 rich==13.9.4
 PYTEST = -m pytest -q -n 2 --dist loadgroup
 
 .PHONY: demo test lint test-oldest bench bench-cooldown pictures

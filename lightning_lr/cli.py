@@ -34,7 +34,7 @@ class ScheduleFlags(_Base):  # type: ignore[misc, valid-type]
 
     def setup_parser(self, *args: Any, **kwargs: Any) -> None:
         # LightningCLI reads a subcommand's flags off the Trainer method of that name.
-        real = self.trainer_class
+        real = self._real_trainer_class = self.trainer_class
         as_class = real if isinstance(real, type) else require("jsonargparse", "cli").class_from_function(real)
         self.trainer_class = type(as_class.__name__, (as_class,), {"preview": _preview_arguments})
         try:
@@ -43,7 +43,10 @@ class ScheduleFlags(_Base):  # type: ignore[misc, valid-type]
             self.trainer_class = real
 
     def add_core_arguments_to_parser(self, parser: Any) -> None:
+        # The parser keeps the class that it is given, and ddp_spawn pickles the parser.
+        with_preview, self.trainer_class = self.trainer_class, self._real_trainer_class
         super().add_core_arguments_to_parser(parser)
+        self.trainer_class = with_preview
         flags.add_flags(parser)
 
     def parse_arguments(self, parser: Any, args: Any) -> None:

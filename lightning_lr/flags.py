@@ -111,9 +111,18 @@ def spelling_hints() -> Iterator[None]:
         sys.stderr.write(complaint.getvalue())
 
 
+def cause(complaint: str) -> str:
+    """The parser's complaint, without its account of each type that the value was not meant to be."""
+    noise = ("Does not validate", "Subtypes:", "Errors:", "'NoneType'", "not correspond to a subclass", "value type:")
+    lines = (line.strip(" -") for line in complaint.splitlines() if not any(each in line for each in noise))
+    return hint(f"schedule {complaint}") or " ".join(dict.fromkeys(lines))[:500]
+
+
 def hint(complaint: str) -> str:
     if not re.search("|".join(_PARTS), complaint, re.IGNORECASE):
         return ""
+    if "'lightning_lr.Schedule'" in complaint or "'class_path': None" in complaint:
+        return "The schedule's class is missing: name it first, as in --schedule=Cosine or class_path: Cosine.\n"
     classes = [cls for root in (*_SCHEDULES, Plateau, Cooldown) for cls in subclasses(root) if cls.__name__[0] != "_"]
     names = {cls.__name__ for cls in classes}
     names |= {name for cls in (*classes, ScheduleCallback) for name in inspect.signature(cls).parameters}

@@ -151,6 +151,21 @@ def at_step(step, action, hook="on_train_batch_end"):
     return on(hook, lambda trainer: action(trainer) if trainer.global_step == step else None)
 
 
+def within(context, callback):
+    """The callback, with each hook of a training step run within `context(trainer)`."""
+
+    def wrapped(hook):
+        def call(trainer, *args):
+            with context(trainer):
+                hook(trainer, *args)
+
+        return call
+
+    for name in ("on_train_batch_start", "on_before_optimizer_step", "on_train_batch_end"):
+        setattr(callback, name, wrapped(getattr(callback, name)))
+    return callback
+
+
 def stop(trainer):
     trainer.should_stop = True
 

@@ -1,5 +1,6 @@
 import csv
 import inspect
+import pickle
 from pathlib import Path
 
 import pytest
@@ -265,6 +266,16 @@ def test_ones_own_cli():
     assert rates("--note=hi", "--schedule=Linear", cls=Flagged, steps=2) == [1, 0.5]
     with pytest.raises(TypeError, match="must come before"):
         type("Wrong", (Own, ScheduleFlags), {})
+
+
+class Stopped(ScheduleCLI):
+    def fit(self, **arguments):
+        pass
+
+
+def test_what_ddp_spawn_sends_to_its_processes_can_be_pickled():
+    callbacks = pickle.loads(pickle.dumps(run("--schedule=Linear", cls=Stopped).trainer.callbacks))
+    assert used(fit(*(c for c in callbacks if isinstance(c, ScheduleCallback)), max_steps=2).optimizers[0]) == [1, 0.5]
 
 
 def test_preview_takes_a_saved_config_and_trains_nothing(capsys):

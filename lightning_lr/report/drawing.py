@@ -83,6 +83,7 @@ def _draw(chart: Chart, axes: Any) -> None:
     title = text.plain(chart.title)
     axes.set_title(title if len(title) <= 90 else f"{title[:87]}...", fontsize=10)
     axes.set_xlabel(chart.unit)
+    axes.xaxis.get_major_locator().set_params(integer=True)
     axes.set_ylim(bottom=0)
     axes.grid(alpha=0.25)
     axes.legend(drawn, [text.plain(line.name) for line in chart.lines], fontsize=8, loc="upper right")

@@ -44,6 +44,11 @@ class Schedule(Value):
         start_value: float | None = None,
         length: Length | None = None,
     ) -> None:
+        if type(self).factor is Schedule.factor and type(self)._body is Schedule._body:
+            raise TypeError(
+                f"{type(self).__name__} has no curve. Name a class such as Cosine (in a config, as class_path), "
+                "or define factor(self, step, total) in your own."
+            )
         self.warmup = tidy("warmup", warmup)
         self.warmup_shape = checks.choice("warmup_shape", warmup_shape, RISING_SHAPES)
         self.start_factor, self.start_value = factor_or_value("start", start_factor, start_value)

@@ -173,7 +173,7 @@ class ScheduleCallback(Callback, _StandaloneCallback):
         if fit is None or self._reloaded or fit.strategy.optimizers != fit.binding.optimizers:
             fit = self._start_over(trainer)
         if fit is not None:
-            fit.before_batch(batch_idx)
+            fit.before_batch()
 
     def _start_over(self, trainer: Trainer) -> Fit | None:
         """A finder has run within the fit, or the optimizers were replaced: continue as from a checkpoint."""

@@ -79,9 +79,9 @@ class Fit:
             self.warn("The checkpoint ends a cooldown, so the run stops here. Leave the Cooldown out to train on.")
             trainer.should_stop = True
 
-    def before_batch(self, batch_idx: int) -> None:
-        if self._needs_review or batch_idx == 0 or self.binding.has_new_groups():
-            self._review(batch_idx)
+    def before_batch(self) -> None:
+        if self._needs_review or self.binding.has_new_groups():
+            self._review()
         state = self.controller.state
         if state.cooling is None:
             if self._starter is not None and self._starter.before_batch(self.controller, self.loop):
@@ -98,7 +98,7 @@ class Fit:
         if state.step >= state.history.next_sample and values:
             state.history.sample(state.step, values[0])
 
-    def _review(self, batch_idx: int) -> None:
+    def _review(self) -> None:
         """What only the start of an epoch, a resume or a validation can have changed."""
         trainer = self.trainer
         self._needs_review = False
@@ -110,7 +110,7 @@ class Fit:
             self.loop.handed_to_swa = True
             announce(self.controller.state.record("swa", value=(*self.binding.written, 0.0)[0]))
         self.before_update()
-        if batch_idx == 0 and self.loop.epoch_batches:
+        if self.loop.epoch_batches and internals.is_first_batch(trainer):  # The last one was left early.
             self._end_epoch()
         self._write()
 
@@ -166,7 +166,7 @@ class Fit:
         if self._batch_began is not None or (self.loop.epoch_batches and not stopped and not self._first_batch):
             self._end_epoch()
             self._write_ahead()
-        self._batch_began, self._unvalidated = None, False
+        self._batch_began, self._unvalidated, self._needs_review = None, False, True
         if self.feed is not None:
             self.feed.at_epoch_end()
 

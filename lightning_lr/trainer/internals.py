@@ -24,6 +24,11 @@ def batches_processed(trainer: Trainer) -> int:
     return trainer.fit_loop.epoch_loop.batch_progress.total.processed  # type: ignore[attr-defined, no-any-return]
 
 
+def is_first_batch(trainer: Trainer) -> bool:
+    """Of its epoch. The `batch_idx` given to hooks lags where `training_step` takes a `dataloader_iter`."""
+    return trainer.fit_loop.epoch_loop.batch_idx == 0
+
+
 def loaded_checkpoint(trainer: Trainer) -> dict[str, Any]:
     """The checkpoint being resumed, while `configure_optimizers` runs. Empty if it is not loaded yet."""
     return trainer._checkpoint_connector._loaded_checkpoint
@@ -67,8 +72,10 @@ def count_saved_batch(trainer: Trainer) -> None:
     loop.batch_progress.increment_completed()
     loop._batches_that_stepped += not loop._should_accumulate()
     if loop.batch_progress.is_last_batch:
-        trainer.fit_loop.epoch_progress.increment_processed()
-        trainer.fit_loop.epoch_progress.increment_completed()
+        epochs = trainer.fit_loop.epoch_progress
+        epochs.increment_processed()
+        epochs.increment_completed()
+        epochs.reset_on_restart()
         loop.restarting = False
 
 

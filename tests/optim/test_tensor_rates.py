@@ -4,7 +4,7 @@ from torch._dynamo.testing import CompileCounter
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_lr import Constant, Cosine, Linear, Plateau, ScheduleCallback, ScheduledLR
-from tests.harness import SGD, Toy, checkpoint_at, fit, on, trainer_with, used
+from tests.harness import SGD, Toy, checkpoint_at, fit, on, trainer_with, used, within
 from tests.harness import loader as batches
 
 EXPECTED = [0, 0.5, 1, 1, 1, 1, 1, 1, 0.5, 0.5, 0.5, 0.5]
@@ -74,18 +74,8 @@ def test_many_tensors_take_two_operations():
 
 def test_an_ordinary_step_reads_no_tensor_back():
     operations = Operations()
-
-    class Watched(ScheduleCallback):
-        pass
-
-    for hook in ("on_train_batch_start", "on_before_optimizer_step", "on_train_batch_end"):
-
-        def watched_hook(self, *args, hook=hook):
-            with operations:
-                getattr(ScheduleCallback, hook)(self, *args)
-
-        setattr(Watched, hook, watched_hook)
-    trainer = trainer_with(Watched(Cosine(warmup=2)), max_epochs=2, logger=True, log_every_n_steps=1)
+    callback = within(lambda trainer: operations, ScheduleCallback(Cosine(warmup=2)))
+    trainer = trainer_with(callback, max_epochs=2, logger=True, log_every_n_steps=1)
     trainer.fit(TensorRate(), batches(4))
     assert "_foreach_add_" in operations.names
     assert "_local_scalar_dense" not in operations.names

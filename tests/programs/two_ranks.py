@@ -1,5 +1,6 @@
 """Runs scenarios on real processes. Each rank writes the rates that it used, for test_devices.py to judge."""
 
+import contextlib
 import json
 import sys
 import warnings
@@ -10,7 +11,7 @@ from lightning.pytorch import Callback
 from lightning.pytorch.strategies import ModelParallelStrategy
 
 from lightning_lr import Cooldown, Cosine, Function, Linear, Plateau, ScheduleCallback, with_schedule
-from tests.harness import SGD, SHARDS_ON_CPU, Stock, Toy, at_step, every_step, fit, used
+from tests.harness import SGD, SHARDS_ON_CPU, Stock, Toy, at_step, every_step, fit, used, within
 
 COLLECTIVES = ("all_reduce", "broadcast", "broadcast_object_list", "all_gather", "all_gather_object", "barrier")
 
@@ -92,23 +93,20 @@ def fresh_and_resumed(name, callbacks, model, strategy):
 def count_collectives():
     calls, steps = [], []
 
-    class Counted(ScheduleCallback):
-        pass
+    @contextlib.contextmanager
+    def counting(trainer):
+        before = len(calls)
+        yield
+        steps.extend([trainer.global_step] * (len(calls) - before))
 
     for name in COLLECTIVES:
         real = getattr(torch.distributed, name)
         setattr(torch.distributed, name, lambda *args, real=real, **kwargs: calls.append(1) or real(*args, **kwargs))
-    for hook in ("on_train_batch_start", "on_before_optimizer_step", "on_train_batch_end"):
-
-        def counted(self, trainer, *args, hook=hook):
-            before = len(calls)
-            getattr(ScheduleCallback, hook)(self, trainer, *args)
-            steps.extend([trainer.global_step] * (len(calls) - before))
-
-        setattr(Counted, hook, counted)
     for name, cooldown in (("collectives", None), ("collectives_polling", Cooldown(2, trigger_file="never"))):
         steps.clear()
-        trainer = run(name, Counted(Linear(), plateau=Plateau(), cooldown=cooldown), max_steps=24)
+        trainer = run(
+            name, within(counting, ScheduleCallback(Linear(), plateau=Plateau(), cooldown=cooldown)), max_steps=24
+        )
         report(name, trainer.global_rank, steps)
 
 

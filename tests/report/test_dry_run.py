@@ -3,6 +3,7 @@ import pytorch_lightning
 import torch
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.callbacks import GradientAccumulationScheduler, LearningRateFinder
+from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader
 
@@ -18,6 +19,7 @@ from lightning_lr import (
     with_schedule,
 )
 from tests.harness import Steps, Stream, Toy, checkpoint_at, loader, trainer_with, used
+from tests.programs.two_ranks import Sharded
 
 
 class Mixed(ScheduleMixin, Toy):
@@ -86,6 +88,11 @@ def test_it_leaves_everything_as_it_was(tmp_path):
 def test_several_devices_without_launching_them(options, steps):
     trainer = trainer_with(rule(), strategy="ddp", devices=2, num_nodes=2, max_epochs=2, **options)
     assert preview(trainer, Toy(), loader(9)).total_steps == steps
+
+
+def test_a_sharded_model_without_its_process_group():
+    trainer = trainer_with(rule(), strategy=ModelParallelStrategy(2, 1), devices=2, max_epochs=2)
+    assert preview(trainer, Sharded(), loader(8)).total_steps == 8
 
 
 def test_it_gives_the_runs_warnings_and_what_is_not_known():

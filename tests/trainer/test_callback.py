@@ -6,8 +6,8 @@ import torch
 from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from torch.utils.data import DataLoader
 
-from lightning_lr import WSD, Constant, Cosine, Function, Linear, MultiStep, Plateau, ScheduleCallback
-from tests.harness import COSINE_10_WARMUP_2, Stream, Toy, at_step, close, fit, on, rates, stop, used
+from lightning_lr import WSD, Constant, Cosine, Exponential, Function, Linear, MultiStep, Plateau, ScheduleCallback
+from tests.harness import COSINE_10_WARMUP_2, Stream, Toy, at_step, close, fit, loader, on, rates, stop, used
 
 
 def falling(total):
@@ -60,6 +60,27 @@ def test_by_epoch(options):
     assert rates(ScheduleCallback(Linear(), interval="epoch"), **{"batches": 2, **options}) == [
         rate for rate in (1, 0.75, 0.5, 0.25) for _ in range(2)
     ]
+
+
+def test_by_epoch_where_the_step_takes_an_iterator():
+    class Pulling(Toy):
+        def training_step(self, dataloader_iter):
+            return super().training_step(*next(dataloader_iter)[:2])
+
+    assert rates(ScheduleCallback(Linear(), interval="epoch"), model=Pulling(), batches=2, max_epochs=2) == [
+        1,
+        1,
+        0.5,
+        0.5,
+    ]
+
+
+def test_a_run_stopped_within_an_epoch_and_continued():
+    model, callback = Toy(), ScheduleCallback(Exponential(0.5), interval="epoch")
+    trainer = fit(callback, at_step(1, stop), model=model, batches=2, max_epochs=3)
+    trainer.should_stop = False
+    trainer.fit(model, loader(2))
+    assert used(trainer.optimizers[0]) == [0.5, 0.5, 0.25, 0.25]
 
 
 def test_steps_become_epochs():

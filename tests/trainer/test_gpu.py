@@ -1,11 +1,13 @@
 """These need a CUDA device. docs/devices.md says which have been run."""
 
+import contextlib
+
 import pytest
 import torch
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy
 
 from lightning_lr import Linear, Plateau, ScheduleCallback, ScheduledLR
-from tests.harness import Toy, close, every_step, fit, on
+from tests.harness import Toy, close, every_step, fit, on, within
 
 pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("gpu")]
 
@@ -25,22 +27,19 @@ class OnDevice(Toy):
         return torch.optim.Adam(groups, lr=rate, **self.settings)
 
 
+@contextlib.contextmanager
+def no_synchronising(trainer):
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
 def test_the_hooks_never_synchronise():
-    class Strict(ScheduleCallback):
-        pass
-
-    for hook in ("on_train_batch_start", "on_before_optimizer_step", "on_train_batch_end"):
-
-        def strict(self, *args, hook=hook):
-            torch.cuda.set_sync_debug_mode("error")
-            try:
-                getattr(ScheduleCallback, hook)(self, *args)
-            finally:
-                torch.cuda.set_sync_debug_mode("default")
-
-        setattr(Strict, hook, strict)
+    callback = within(no_synchronising, ScheduleCallback(Linear(), plateau=Plateau()))
     model = OnDevice(tensor_rate=True, fused=True)
-    fit(Strict(Linear(), plateau=Plateau()), model=model, max_steps=8, logger=True, log_every_n_steps=1, **GPU)
+    fit(callback, model=model, max_steps=8, logger=True, log_every_n_steps=1, **GPU)
     assert model.weights[2][0].item() == pytest.approx(-sum(FALL), rel=1e-4)
 
 

@@ -41,6 +41,10 @@ def test_batches_processed():
     assert at_each("on_train_batch_end", internals.batches_processed, max_steps=2) == [1, 2]
 
 
+def test_is_first_batch():
+    assert at_each("on_train_batch_start", internals.is_first_batch, batches=2, max_epochs=2) == [True, False] * 2
+
+
 def test_loaded_checkpoint():
     path = checkpoint_at(1, max_steps=2)
     assert at_each("on_fit_start", lambda t: internals.loaded_checkpoint(t)["global_step"], max_steps=2, ckpt=path) == [
