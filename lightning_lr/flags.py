@@ -25,6 +25,7 @@ from lightning_lr.trainer.callback import ScheduleCallback
 
 OPTIONS = "schedule_options"
 MAX_CONFIG_DEPTH = 6
+_UNKNOWN_NAME = re.compile(r"""(?:path string: |(?:[Oo]ption|[Kk]ey|attribute) ['"]|arguments: --)([\w.]+)""")
 _PARTS = ("schedule", "plateau", "cooldown")
 _SCHEDULES = (Schedule, DropIn, LearningRateDecay)
 
@@ -127,7 +128,7 @@ def hint(complaint: str) -> str:
     names = {cls.__name__ for cls in classes}
     names |= {name for cls in (*classes, ScheduleCallback) for name in inspect.signature(cls).parameters}
     names |= {*_PARTS, OPTIONS, "class_path", "init_args"}
-    for typed in re.findall(r"""(?:['"]|--|string: |class: |value: )([\w.]+)""", complaint):
+    for typed in _UNKNOWN_NAME.findall(complaint):
         for word in (word for word in typed.split(".") if word not in names):
             if nearest := checks.suggestion(word, names, cutoff=0.75):
                 return f"{word!r} is not known.{nearest}\n"

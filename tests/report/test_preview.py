@@ -83,6 +83,8 @@ def test_a_billion_steps_in_bounded_memory_keep_short_phases_and_restarts(capsys
         ("--schedule.end_factor=0.1", "class is missing"),
         ("--schedule.warmup=5", "Name a class such as Cosine"),
         (f"{COSINE} --schedule.end_factor=tenth", "end_factor"),
+        ("--schedule=lightning_lr.Cosin", "Did you mean 'Cosine'"),
+        ("--shedule=Cosine", "Did you mean 'schedule'"),
         ("--schedule=Cosin", "Did you mean 'Cosine'"),
         ("--config=absent.yaml", "absent.yaml"),
         (f"{COSINE} --peak=-1", "peak=-1"),
