@@ -37,8 +37,6 @@ class Controller:
         self._span = Span.of(plan.run, state.groups[0].peak if state.groups else 1.0, state.kept_warmup)
         self.curve: Curve = resolve(plan.schedule, self._span)
         state.warmup, state.length = self.curve.warmup, self.curve.length
-        self._stretch_from: float = 0
-        self._stretch: tuple[float, Callable[[float], float] | None] = (0, None)
         self.regroup()
         self.notes = [*dict.fromkeys(self._span.notes), *self.doubts_about(state.groups)]
 
@@ -61,16 +59,23 @@ class Controller:
         groups = self.state.groups
         self.peaks = [group.peak for group in groups]
         self._joining_until = max((g.joined + g.join_warmup for g in groups if g.join_warmup), default=0)
+        self._stretch_from: float = 0
+        self._stretch: tuple[float, Callable[[float], float] | None] = (0, None)
+        # One evaluation of the curve serves all groups if it is proportional to the peak, or there is one group.
+        self._one_peak, self.weights = 1.0, self.peaks
+        if self.curve.in_peak:
+            self._one_peak, self.weights = self.peaks[0] if len(groups) == 1 else 0.0, [1.0]
 
     def shortcut(self) -> tuple[float, Callable[[float], float] | None]:
-        """While each value is just a share of its peak: the tick up to which a function gives that share."""
+        """Where there is one, a function of the tick that gives the values when multiplied by `weights`,
+        and the tick up to which it does."""
         state = self.state
         tick = state.tick
         altered = state.plateau_progress.scale_in_use != 1 or state.cooling or state.smooth_since is not None
-        if altered or self.curve.in_peak or tick < self._joining_until:
+        if altered or not self._one_peak or tick < self._joining_until:
             return tick, None
         if not self._stretch_from <= tick < self._stretch[0]:
-            self._stretch_from, self._stretch = tick, self.curve.stretch(tick)
+            self._stretch_from, self._stretch = tick, self.curve.stretch(tick, self._one_peak)
         return self._stretch
 
     def __getstate__(self) -> dict[str, Any]:
@@ -85,7 +90,7 @@ class Controller:
         if factor is None:
             return self.values_at(state.tick)
         share = factor(state.tick)
-        return [share * peak for peak in self.peaks]
+        return [share * weight for weight in self.weights]
 
     def cooled(self, cooling: Cooling) -> list[float]:
         share = cooling.factor()

@@ -77,11 +77,11 @@ class ScheduledLR(LRScheduler):
         if not self._quick_from <= tick < self._quick_until or len(groups) != self._quick_groups:
             self._write()
         elif self._quick_groups == 1:
-            groups[0]["lr"] = self._factor(tick) * self._peaks[0]
+            groups[0]["lr"] = self._factor(tick) * self._weights[0]
         else:
             factor = self._factor(tick)
-            for group, peak in zip(groups, self._peaks):  # noqa: B905 (checked above, and `strict` is slow)
-                group["lr"] = factor * peak
+            for group, weight in zip(groups, self._weights):  # noqa: B905 (checked above, and `strict` is slow)
+                group["lr"] = factor * weight
 
     def _checked(self, step: Any) -> Any:
         """A fraction is a position between epochs, unless it looks like the habit of `ReduceLROnPlateau`."""
@@ -102,7 +102,7 @@ class ScheduledLR(LRScheduler):
         self._factor: Any = factor
         self._quick_from = self.last_epoch
         self._quick_until = until if binding.simple and binding.hyperparameter == "lr" else 0
-        self._quick_groups, self._peaks = len(controller.peaks), controller.peaks
+        self._quick_groups, self._weights = len(controller.peaks), controller.weights
 
     def _caught_up(self) -> Controller:
         self._controller.advance(self.last_epoch)

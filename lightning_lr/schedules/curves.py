@@ -73,12 +73,12 @@ class Curve:
         """The phases that start at `since` or later, in order. There may be no end to them."""
         raise NotImplementedError
 
-    def stretch(self, tick: float, offset: float = 0) -> Stretch:
-        """A direct way to `at(t - offset, 1.0)` for `t` from `tick` on, and the tick at which it stops being one.
+    def stretch(self, tick: float, peak: float, offset: float = 0) -> Stretch:
+        """A direct way to `at(t - offset, peak)` for `t` from `tick` on, and the tick at which it stops being one.
 
         It gives the same floats as `at`, without walking through the nested curves at every step.
         """
-        return math.inf, lambda t: self.at(t - offset, 1.0)
+        return math.inf, lambda t: self.at(t - offset, peak)
 
     def values(self, tick: float, peaks: Sequence[float]) -> list[float]:
         """One value for each peak. A peak of 0 stays 0."""
@@ -133,11 +133,11 @@ class Ramp(Curve):
         start = start_factor * peak + start_value
         return start + (end - start) * self.shape(tick / self.length)
 
-    def stretch(self, tick: float, offset: float = 0) -> Stretch:
-        start, length, shape = self.start.of(1.0), self.length, self.shape
-        way = self.end.of(1.0) - start
+    def stretch(self, tick: float, peak: float, offset: float = 0) -> Stretch:
+        start, length, shape = self.start.of(peak), self.length, self.shape
+        way = self.end.of(peak) - start
         if type(self) is not Ramp or tick - offset >= length:
-            return super().stretch(tick, offset)
+            return super().stretch(tick, peak, offset)
         return offset + length, lambda t: start + way * shape((t - offset) / length)
 
     def phases(self, since: float = 0) -> Iterator[Phase]:
@@ -243,12 +243,14 @@ class WarmedUp(Curve):
             return self.body.at(tick - self.delay, peak)
         return self.rise.at(tick, self.target.at(0 if self.delay else tick, peak))
 
-    def stretch(self, tick: float, offset: float = 0) -> Stretch:
-        if offset == 0 and tick >= self.rise.length:
-            return self.body.stretch(tick, self.delay)
-        if offset == 0 and self.delay and self.target.at(0, 1.0) == 1:
-            return self.rise.stretch(tick)
-        return (math.inf if offset else self.rise.length), super().stretch(tick, offset)[1]
+    def stretch(self, tick: float, peak: float, offset: float = 0) -> Stretch:
+        if offset:
+            return super().stretch(tick, peak, offset)
+        if tick >= self.rise.length:
+            return self.body.stretch(tick, peak, self.delay)
+        rises_to_peak = self.delay and self.target.at(0, peak) == peak
+        _, direct = self.rise.stretch(tick, peak) if rises_to_peak else super().stretch(tick, peak)
+        return self.rise.length, direct
 
     def phases(self, since: float = 0) -> Iterator[Phase]:
         end = self.rise.length

@@ -2,6 +2,7 @@ import copy
 import math
 import pickle
 import sys
+from functools import partial
 from itertools import islice
 
 import pytest
@@ -119,6 +120,28 @@ def test_every_form_gives_an_equal_schedule(schedule):
     ]
     assert forms == [schedule] * 5
     assert {hash(form) for form in forms} == {hash(schedule)}
+
+
+def check_stepping(schedule, total, peaks):
+    """A scheduler that is only stepped takes shortcuts, which must give the curve's own floats."""
+    curve, optimizer = curve_of(schedule, total), plain_optimizer(*peaks)
+    scheduler = lr.ScheduledLR(optimizer, schedule, total_steps=total, steps_per_epoch=4)
+    for tick in range(total + 3):
+        assert current(optimizer) == curve.values(tick, peaks)
+        scheduler.step()
+
+
+@pytest.mark.filterwarnings("ignore:lightning_lr")
+@given(schedules, totals, st.sampled_from([[0.3], [0.3, 0.0, 2.0]]))
+def test_stepping_gives_the_curve(schedule, total, peaks):
+    check_stepping(schedule, total, peaks)
+
+
+@pytest.mark.parametrize("start", ["start_factor", "start_value"])
+@pytest.mark.parametrize("shape", ["linear", "constant", "cosine", "exponential"])
+@pytest.mark.parametrize("cls", [lr.Cosine, lr.WSD, lr.InverseSqrt, lr.OneCycle, partial(lr.MultiStep, [2, 6])])
+def test_stepping_leaves_every_shape_of_warmup(cls, shape, start):
+    check_stepping(cls(warmup=3, warmup_shape=shape, **{start: 0.1}), 12, [0.3])
 
 
 @pytest.mark.filterwarnings("ignore:lightning_lr")
