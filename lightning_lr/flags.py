@@ -130,6 +130,6 @@ def hint(complaint: str) -> str:
     names |= {*_PARTS, OPTIONS, "class_path", "init_args"}
     for typed in _UNKNOWN_NAME.findall(complaint):
         for word in (word for word in typed.split(".") if word not in names):
-            if nearest := checks.suggestion(word, names, cutoff=0.75):
+            if nearest := checks.suggestion(word, sorted(names), cutoff=0.75):
                 return f"{word!r} is not known.{nearest}\n"
     return ""
