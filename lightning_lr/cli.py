@@ -1,5 +1,6 @@
 """LightningCLI with `--schedule`, `--plateau`, `--cooldown` and `--schedule_options.*`, and `preview`."""
 
+import re
 import sys
 import warnings
 from typing import TYPE_CHECKING, Any
@@ -12,10 +13,11 @@ from lightning_lr.extras import require
 from lightning_lr.schedules import checks
 from lightning_lr.schedules.value import Value
 from lightning_lr.trainer import neighbours
-from lightning_lr.trainer.callback import ScheduleCallback
+from lightning_lr.trainer.from_flags import FromFlags
 
 __all__ = ["ScheduleCLI", "ScheduleFlags"]
 
+_ABOUT_THE_RATE = re.compile(r"(^|[._])(lr|learning_rate|schedule|plateau|cooldown)($|[._])")
 _Base = LightningCLI if TYPE_CHECKING else object
 
 
@@ -66,7 +68,7 @@ class ScheduleFlags(_Base):  # type: ignore[misc, valid-type]
         self._report_replaced_model_settings(settings)
         try:
             self._schedule_flags = flags.given_options(settings)
-            self._schedule_callback = ScheduleCallback(**self._schedule_flags)
+            self._schedule_callback = FromFlags(**self._schedule_flags)
         except (TypeError, ValueError) as error:
             self.parser.exit(2, f"error: {error}\n")
         if settings.get("lr_scheduler") and self._schedule_flags and self._schedule_callback._rule.sets_rate:
@@ -78,22 +80,20 @@ class ScheduleFlags(_Base):  # type: ignore[misc, valid-type]
         if not settings.get("ckpt_path") or self._launched_model is None:
             return
         for name, value in list(settings["model"].items()):
+            launched = self._launched_model.get(name, value)
             if isinstance(value, Value):  # Saved without the CLI. As an object it could not be saved again.
-                settings["model"][name] = value.to_dict()
-            elif name.rpartition(".")[2] in ("lr", "learning_rate") or "schedule" in name or "plateau" in name:
-                if self._launched_model.get(name, value) != value:
-                    checks.warn(
-                        f"LightningCLI resumes with the checkpoint's model.{name}={value!r}, not with "
-                        f"{self._launched_model[name]!r}. To change the plan, use --optimizer.lr and --schedule, "
-                        "or leave that argument out of save_hyperparameters()."
-                    )
+                settings["model"][name], launched = value.to_dict(), flags.built(launched)
+            if launched != value and _ABOUT_THE_RATE.search(name):
+                checks.warn(
+                    f"LightningCLI resumes with the checkpoint's model.{name}={value!r}, not with {launched!r}. To "
+                    "change the plan, use --optimizer.lr and --schedule, or leave that argument out of "
+                    "save_hyperparameters()."
+                )
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         trainer: Trainer = super().instantiate_trainer(**kwargs)
         if self._schedule_flags:
-            callback = self._schedule_callback
-            callback._flags = {name: callback._options[name] for name in self._schedule_flags}
-            neighbours.place(trainer, callback)
+            neighbours.place(trainer, self._schedule_callback)
         return trainer
 
     def before_preview(self) -> None:

@@ -50,20 +50,20 @@ def add_flags(parser: Any) -> None:
 def given_options(config: Any) -> dict[str, Any]:
     """The arguments of `ScheduleCallback` that a parsed config sets."""
     defaults = inspect.signature(ScheduleCallback).parameters
-    parts = {name: _built(config.get(name)) for name in _PARTS}
+    parts = {name: built(config.get(name)) for name in _PARTS}
     options = parts | dict(config[OPTIONS].items())
     return {name: value for name, value in options.items() if name in defaults and value != defaults[name].default}
 
 
-def _built(setting: Any) -> Any:
+def built(setting: Any) -> Any:
     setting = setting.as_dict() if hasattr(setting, "as_dict") else setting
     if isinstance(setting, list | tuple):
-        return [_built(item) for item in setting]
+        return [built(item) for item in setting]
     if not isinstance(setting, dict) or "class_path" not in setting:
         return setting
     cls = pkgutil.resolve_name(setting["class_path"])
     given = (setting.get("init_args") or {}) | (setting.get("dict_kwargs") or {})
-    arguments = {name: _built(value) for name, value in given.items()}
+    arguments = {name: built(value) for name, value in given.items()}
     if not issubclass(cls, DropIn):
         return cls(**arguments)
     # fairseq's class takes its config before the optimizer.

@@ -206,7 +206,12 @@ class Helped(Model):
         return with_schedule(self, super().configure_optimizers(), Constant(warmup=2))
 
 
-@pytest.mark.parametrize("model", [Mixed, Helped])
+class OwnCallback(Model):
+    def configure_callbacks(self):
+        return [ScheduleCallback(Constant(warmup=2))]
+
+
+@pytest.mark.parametrize("model", [Mixed, Helped, OwnCallback])
 def test_a_flag_wins_over_the_modules_own_part_and_says_so(model, said):
     assert rates(model=model, steps=4) == [0, 0.5, 1, 1]
     assert not any("wins" in line for line in said)
@@ -234,6 +239,8 @@ def test_a_checkpoint_with_schedule_objects_gives_a_config_that_runs():
     flags = ["--model.schedule=Linear", "--model.schedule.end_factor=0.2", f"--ckpt_path={path}"]
     assert rates(*flags, model=Configured, steps=4) == close([0.6, 0.4])
     assert rates(config(Path("config.yaml").read_text()), model=Configured, steps=4) == close([0.6, 0.4])
+    with pytest.warns(UserWarning, match=r"end_factor=0.2\), not with Cosine|plan differs"):
+        rates("--model.schedule=Cosine", flags[-1], model=Configured, steps=4)
 
 
 def test_the_stock_cli():

@@ -21,8 +21,7 @@ from lightning_lr.schedules.base import Schedule
 from lightning_lr.schedules.lengths import Length
 from lightning_lr.trainer import internals, late_groups, neighbours, saved
 from lightning_lr.trainer.fit import Fit
-from lightning_lr.trainer.messages import say
-from lightning_lr.trainer.metrics import validates
+from lightning_lr.trainer.recovery import recover_readings
 from lightning_lr.trainer.rule import Rule, translated
 
 if TYPE_CHECKING:
@@ -77,8 +76,7 @@ class ScheduleCallback(Callback, _StandaloneCallback):
         options = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
         self._configure(options | {"schedule": translated(schedule)})
         self._made_by: str | None = None  # "mixin" or "helper", where the module made it.
-        self._flags: dict[str, Any] | None = None  # The options given on the command line, where those made it.
-        self._dormant = False  # Its flags went to a rule of the module's instead.
+        self._dormant = False  # Its options went to another rule: see `FromFlags`.
         self._given_optimizer: Optimizer | None = None
         self._stage: str | None = None
         for hook in _UNUSED_STEP_HOOKS:  # Lightning skips a hook that is not callable, and its profiling with it.
@@ -165,7 +163,7 @@ class ScheduleCallback(Callback, _StandaloneCallback):
             hook.remove()
         self._fit.start(self._state_to_continue(self._fit))
         if all(fit.started for fit in _fits(trainer)):
-            _recover_readings(trainer)
+            recover_readings(trainer, _fits(trainer))
             internals.count_saved_batch(trainer)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
@@ -259,18 +257,3 @@ def _state_key(rule: Rule, optimizer: int | None) -> str:
     owned = {"hyperparameter": hyperparameter, "optimizer": optimizer, "groups": rule.groups}
     named = {name: value for name, value in owned.items() if value is not None}
     return f"{saved.KEY_PREFIX}{named or ''}"
-
-
-def _recover_readings(trainer: Trainer) -> None:
-    """Lightning does not run a validation that was due, or cut short, when the checkpoint was saved."""
-    reading = [fit for fit in _fits(trainer) if not fit.controller.ignores_readings]
-    owed = [(fit, fit.feed) for fit in reading if fit.feed is not None and fit.loop.due]
-    lost = next((fit for fit, _ in owed if fit.loop.due == "validation"), None)
-    if lost is not None and validates(trainer):
-        say(f"Running the validation that was due at step {trainer.global_step}, for the plateau rule.")
-        neighbours.validate_aside(trainer, lost.loop.due_epoch)
-    for fit, feed in owed:
-        if fit.loop.due or (feed.waiting and (fit.loop.metric_comes_late or not fit.loop.metric_seen)):
-            feed.report_missed(fit.controller.state.step)
-    for fit in _fits(trainer):
-        fit.loop.due = None

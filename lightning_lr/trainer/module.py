@@ -14,7 +14,7 @@ from lightning_lr.schedules.base import Schedule
 from lightning_lr.schedules.value import Value
 from lightning_lr.trainer import internals, neighbours
 from lightning_lr.trainer.callback import ScheduleCallback, schedule_callbacks
-from lightning_lr.trainer.messages import say
+from lightning_lr.trainer.from_flags import FromFlags
 
 AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
 
@@ -118,18 +118,8 @@ def _trainer_of(module: Any) -> Trainer | None:
 
 
 def _install(trainer: Trainer, callback: ScheduleCallback, made_by: str) -> None:
-    """Add a module's rule to the Trainer, with whatever the command line says of the same hyperparameter."""
     for flagged in schedule_callbacks(trainer):
-        if flagged._flags and _may_overlap(flagged, callback):
-            flagged._dormant = True
-            say(f"The command line wins over the module's own {', '.join(flagged._flags)}.")
-            callback._configure(callback._options | flagged._flags)
+        if isinstance(flagged, FromFlags):
+            flagged.overrule(callback)
     callback._made_by = made_by
     neighbours.place(trainer, callback)
-
-
-def _may_overlap(flagged: ScheduleCallback, own: ScheduleCallback) -> bool:
-    a, b = flagged._rule, own._rule
-    same_optimizer = None in (a.optimizer, b.optimizer) or a.optimizer == b.optimizer
-    same_groups = a.groups is None or b.groups is None or bool(set(a.groups) & set(b.groups))
-    return a.hyperparameter == b.hyperparameter and same_optimizer and same_groups
