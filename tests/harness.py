@@ -25,6 +25,7 @@ QUIET = {
     "enable_model_summary": False,
     "num_sanity_val_steps": 0,
 }
+FALL = [1, 0.75, 0.5, 0.25]
 COSINE_10_WARMUP_2 = [0, 0.5, *((1 + math.cos(math.pi * t / 8)) / 2 for t in range(8))]
 
 

@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any
 
 from lightning_lr.control.cooldown import Cooling
-from lightning_lr.control.history import Event
+from lightning_lr.control.history import Event, first_value
 from lightning_lr.control.plateau import Plateau
 from lightning_lr.control.state import Group, State
 from lightning_lr.schedules.base import Schedule, resolve
@@ -145,7 +145,7 @@ class Controller:
                 self.cool_to(step - state.cooling.step)
         elif not state.warmed_up and 0 < state.warmup <= state.tick:
             state.warmed_up = True
-            event = state.record("warmup_end", value=self._first(self.curve.values(state.warmup, self.peaks)))
+            event = state.record("warmup_end", value=first_value(self.curve.values(state.warmup, self.peaks)))
             if state.run.interval == "step":  # `ScheduledLR` may report its steps long after.
                 event["step"] = math.ceil(state.warmup)
 
@@ -178,7 +178,7 @@ class Controller:
         if self.state.run.interval == "step" or self._between_epochs:
             progress.scale_in_use = new
         values = self.curve_values(self.state.tick)
-        before, after = (self._first(plateau._reduced(values, scale)) for scale in (old, new))
+        before, after = (first_value(plateau._reduced(values, scale)) for scale in (old, new))
         details = {"monitor": plateau.monitor, "metric": metric, "best": progress.best, "waited": waited}
         return self.state.record("plateau_cut", **details, before=before, after=after)
 
@@ -197,11 +197,7 @@ class Controller:
         if cooling is not None and not cooling.finished:
             cooling.done = max(done, cooling.done)
             if cooling.finished:
-                self.state.record("cooldown_end", value=self._first(self.values()))
-
-    @staticmethod
-    def _first(values: list[float]) -> float:
-        return values[0] if values else 0.0
+                self.state.record("cooldown_end", value=first_value(self.values()))
 
     def state_dict(self) -> dict[str, Any]:
         try:

@@ -47,6 +47,11 @@ _SENTENCES = {
 }
 
 
+def first_value(values: list[float]) -> float:
+    """The one that events quote. A rule that is still waiting for its groups has none."""
+    return values[0] if values else 0.0
+
+
 def sentence(event: Event) -> str:
     words = dict(event)
     if event["kind"] == "plateau_cut":

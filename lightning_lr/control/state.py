@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from lightning_lr.control.cooldown import Cooldown, Cooling
-from lightning_lr.control.history import Event, History, sentence
+from lightning_lr.control.history import Event, History, first_value, sentence
 from lightning_lr.control.plateau import PlateauProgress
 from lightning_lr.schedules.checks import brief
 from lightning_lr.schedules.curves import FALLING_SHAPES
@@ -77,7 +77,7 @@ class State:
             group.cool_from = value
         self.cooling = Cooling(int(self.step), length, cooldown.shape, cooldown.end_factor, cooldown.stop, second)
         unit = "steps" if second is None else "seconds"
-        return self.record("cooldown_start", length=length, unit=unit, value=(*values, 0.0)[0], reason=reason)
+        return self.record("cooldown_start", length=length, unit=unit, value=first_value(values), reason=reason)
 
     def to_dict(self) -> dict[str, Any]:
         return {"version": VERSION, **dataclasses.asdict(self)}

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from lightning_lr.schedules import checks
 from lightning_lr.schedules.curves import PEAK, RISING_SHAPES, Curve, Ended, Formula, Level, WarmedUp, ramp
 from lightning_lr.schedules.lengths import WHOLE_RUN, Length, exceeds, tidy
-from lightning_lr.schedules.run import Run, Span, UnknownLengthError, missing_total
+from lightning_lr.schedules.run import Run, Span, laying_out, missing_total
 from lightning_lr.schedules.value import Value
 
 _MOST_VALUES = 10**7
@@ -200,10 +200,8 @@ def plain_run(total_steps: int | None, steps_per_epoch: float | None, interval: 
 
 
 def resolve(schedule: Schedule, span: Span) -> Curve:
-    try:
+    with laying_out(schedule):
         return schedule._curve(span)
-    except UnknownLengthError as error:
-        raise UnknownLengthError(f"{schedule!r} cannot be laid out: {error}") from error.__cause__
 
 
 def as_schedule(given: Any, name: str = "schedule") -> Schedule:

@@ -1,6 +1,8 @@
 """What is known of a run's length, and how lengths become ticks within it."""
 
+import contextlib
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 
@@ -9,6 +11,15 @@ from lightning_lr.schedules.lengths import WHOLE_RUN, Length, parse
 
 class UnknownLengthError(ValueError):
     """A schedule asked for a figure that this run cannot give."""
+
+
+@contextlib.contextmanager
+def laying_out(subject: object) -> Iterator[None]:
+    """Adds who asked to the error of a figure that is not known."""
+    try:
+        yield
+    except UnknownLengthError as error:
+        raise UnknownLengthError(f"{subject} cannot be laid out: {error}") from error.__cause__
 
 
 def missing_total() -> UnknownLengthError:

@@ -115,7 +115,7 @@ class Value(metaclass=_ValueType):
     def from_dict(cls: type[V], form: Mapping[str, Any]) -> V:
         """Rebuild from `to_dict()`. It imports nothing and builds only subclasses that are already defined."""
         check_form(form)
-        if not _is_form(form):
+        if not is_form(form):
             raise ValueError(f"{brief(form)} is not the dict form of a {cls.__name__}: it needs a 'class_path'.")
         built: V = _build(form, cls)
         return built
@@ -125,7 +125,7 @@ def as_value(cls: type[V], given: Any) -> V | None:
     """An optional argument of that class, from itself or its dict form."""
     if given is None or isinstance(given, cls):
         return given
-    if _is_form(given):
+    if is_form(given):
         return cls.from_dict(given)
     raise TypeError(f"{cls.__name__.lower()}={brief(given)} is not valid: give {cls.__name__}(...) or None.")
 
@@ -157,20 +157,20 @@ def check_form(form: object) -> None:
 
 def describe_form(form: Any) -> str:
     """The repr of what a dict form stands for, without building it."""
-    if _is_form(form):
+    if is_form(form):
         arguments = (f"{name}={describe_form(value)}" for name, value in form.get("init_args", {}).items())
         return f"{form['class_path'].rpartition('.')[2]}({', '.join(arguments)})"
     return f"[{', '.join(map(describe_form, form))}]" if isinstance(form, list) else repr(form)
 
 
-def _is_form(item: object) -> bool:
+def is_form(item: object) -> bool:
     return isinstance(item, Mapping) and "class_path" in item
 
 
 def _build(item: Any, root: type[Value]) -> Any:
     if isinstance(item, list | tuple):
         return [_build(inner, root) for inner in item]
-    if not _is_form(item):
+    if not is_form(item):
         return item
     arguments = item.get("init_args") or {}
     if item.keys() - {"class_path", "init_args"} or not isinstance(arguments, Mapping):

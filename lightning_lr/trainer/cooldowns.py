@@ -10,7 +10,7 @@ from lightning.pytorch import Trainer
 from lightning_lr.control.controller import Controller
 from lightning_lr.control.cooldown import Cooldown
 from lightning_lr.control.state import State
-from lightning_lr.schedules.run import Run, UnknownLengthError
+from lightning_lr.schedules.run import Run, laying_out
 from lightning_lr.trainer import internals, neighbours
 from lightning_lr.trainer.messages import Warner, announce, say
 from lightning_lr.trainer.metrics import validates
@@ -37,10 +37,8 @@ class CooldownStarter:
             return self._check_deadline()
         if cooldown.when == "resume" and step == 0:
             raise ValueError('Cooldown(when="resume") branches from a checkpoint, and none was given: pass ckpt_path.')
-        try:
+        with laying_out(cooldown):
             steps = cooldown._steps(self._limits, step)
-        except UnknownLengthError as error:
-            raise UnknownLengthError(f"{cooldown!r} cannot be laid out: {error}") from None
         limit = self._limits.total_steps
         if limit is not None and step + steps > limit:
             message = (

@@ -8,6 +8,7 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
+from lightning_lr.control.history import first_value
 from lightning_lr.control.state import State
 from lightning_lr.optim.binding import Binding, group_labels
 from lightning_lr.trainer import (
@@ -108,7 +109,7 @@ class Fit:
         self.settle()
         if self.rule.sets_rate and not self.loop.handed_to_swa and neighbours.swa_has_started(trainer):
             self.loop.handed_to_swa = True
-            announce(self.controller.state.record("swa", value=(*self.binding.written, 0.0)[0]))
+            announce(self.controller.state.record("swa", value=first_value(self.binding.written)))
         self.before_update()
         if self.loop.epoch_batches and internals.is_first_batch(trainer):  # The last one was left early.
             self._end_epoch()

@@ -71,7 +71,7 @@ class MetricFeed:
         could_hang = trainer.interrupted and trainer.world_size > 1
         if self._epoch_hooks_ran and not could_hang:
             self.settle(last_chance=False)
-        late = loop.metric_comes_late or not loop.metric_seen or not validates(trainer)
+        late = loop.metric_may_come_late or not validates(trainer)
         if unvalidated and internals.validation_is_scheduled(trainer):
             return replace(loop, due="validation", due_epoch=trainer.current_epoch)
         if self.waiting and late and (could_hang or not self._epoch_hooks_ran):

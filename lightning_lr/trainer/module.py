@@ -11,7 +11,7 @@ from lightning_lr.control.cooldown import Cooldown
 from lightning_lr.control.plateau import Plateau
 from lightning_lr.schedules import checks
 from lightning_lr.schedules.base import Schedule
-from lightning_lr.schedules.value import Value
+from lightning_lr.schedules.value import Value, is_form
 from lightning_lr.trainer import internals, neighbours
 from lightning_lr.trainer.callback import ScheduleCallback, schedule_callbacks
 from lightning_lr.trainer.from_flags import FromFlags
@@ -76,7 +76,7 @@ class ScheduleMixin:
 
 
 def _is_ours(setting: object) -> bool:
-    return isinstance(setting, Value) or (isinstance(setting, Mapping) and "class_path" in setting)
+    return isinstance(setting, Value) or is_form(setting)
 
 
 def _installing(hook: Callable[[Any], Any]) -> Callable[[Any], Any]:

@@ -8,7 +8,7 @@ from lightning_lr.control.controller import Controller, Plan
 from lightning_lr.control.resume import goal_of, resume
 from lightning_lr.control.state import Group, State
 from lightning_lr.optim.binding import Binding
-from lightning_lr.schedules.run import Span, UnknownLengthError
+from lightning_lr.schedules.run import Span, laying_out
 from lightning_lr.trainer import internals, neighbours, run_length
 from lightning_lr.trainer.cooldowns import CooldownStarter
 from lightning_lr.trainer.messages import Warner
@@ -58,10 +58,8 @@ def plan_fit(
             warn(change)
     controller.advance(step)
 
-    try:
+    with laying_out(f"new_group_warmup={rule.new_group_warmup!r}"):
         Span.of(plan.run).ticks(rule.new_group_warmup)
-    except UnknownLengthError as error:
-        raise UnknownLengthError(f"new_group_warmup={rule.new_group_warmup!r} cannot be laid out: {error}") from None
     for note in controller.notes:
         warn.about_length(note)
     plateau = [] if controller.plan.plateau is None else [repr(controller.plan.plateau)]

@@ -16,7 +16,7 @@ def recover_readings(trainer: Trainer, fits: list[Fit]) -> None:
         say(f"Running the validation that was due at step {trainer.global_step}, for the plateau rule.")
         neighbours.validate_aside(trainer, lost.loop.due_epoch)
     for fit, feed in owed:
-        if fit.loop.due or (feed.waiting and (fit.loop.metric_comes_late or not fit.loop.metric_seen)):
+        if fit.loop.due or (feed.waiting and fit.loop.metric_may_come_late):
             feed.report_missed(fit.controller.state.step)
     for fit in fits:
         fit.loop.due = None

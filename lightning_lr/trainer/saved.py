@@ -34,6 +34,10 @@ class LoopState:
     handed_to_swa: bool = False
     late_groups: list[LateGroup] = field(default_factory=list)
 
+    @property
+    def metric_may_come_late(self) -> bool:
+        return self.metric_comes_late or not self.metric_seen
+
 
 def states_in(checkpoint: dict[str, Any]) -> dict[str, Any]:
     found: dict[str, Any] = {}

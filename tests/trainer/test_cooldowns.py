@@ -7,9 +7,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_lr import Constant, Cooldown, Linear, Plateau, ScheduleCallback
-from tests.harness import Toy, at_step, checkpoint_at, close, every_step, fit, on, rates, used
-
-FALL = [1, 0.75, 0.5, 0.25]
+from tests.harness import FALL, Toy, at_step, checkpoint_at, close, every_step, fit, on, rates, used
 
 
 def cooling(length=4, schedule=None, plateau=None, interval=None, **settings):

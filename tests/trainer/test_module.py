@@ -24,6 +24,7 @@ from lightning_lr import (
 from lightning_lr.cli import ScheduleCLI
 from tests.harness import (
     COSINE_10_WARMUP_2,
+    FALL,
     QUIET,
     SGD,
     Steps,
@@ -39,7 +40,6 @@ from tests.harness import (
     used,
 )
 
-FALL = [1, 0.75, 0.5, 0.25]
 HALVING = Plateau(factor=0.5, patience=0)
 PLANS = {
     "cosine": ({"schedule": Cosine(warmup=2)}, COSINE_10_WARMUP_2),

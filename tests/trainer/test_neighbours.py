@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader
 
 from lightning_lr import Constant, Linear, Plateau, ScheduleCallback, ScheduleMixin, with_schedule
 from tests.harness import (
+    FALL,
     SGD,
     Toy,
     at_step,
@@ -23,8 +24,6 @@ from tests.harness import (
     trainer_with,
     used,
 )
-
-FALL = [1, 0.75, 0.5, 0.25]
 
 
 class Tunable(Toy):
