@@ -90,6 +90,14 @@ def fresh_and_resumed(name, callbacks, model, strategy):
     run(f"{name}_resumed", *callbacks(), model=model(), strategy=strategy(), max_steps=16, ckpt=f"{name}/step=8.ckpt")
 
 
+def on_one_rank():
+    """The checkpoints that two ranks left here, resumed with the same number of steps in an epoch."""
+    for name, sharded in (("sharded", True), ("full", False)):
+        strategy = ModelParallelStrategy(1, 1, save_distributed_checkpoint=sharded)
+        options = {"devices": 1, "max_steps": 16, "ckpt": f"{name}/step=8.ckpt"}
+        fit(plan(), Reporter(f"{name}_alone"), model=Sharded(), strategy=strategy, **options)
+
+
 def count_collectives():
     calls, steps = [], []
 
@@ -161,5 +169,7 @@ if __name__ == "__main__":
     warnings.filterwarnings("error", "lightning_lr")
     if sys.argv[1] == "ddp":
         ddp()
+    elif sys.argv[1] == "alone":
+        on_one_rank()
     else:
         fresh_and_resumed("spawn", lambda: [plan()], Toy, lambda: "ddp_spawn")

@@ -9,14 +9,14 @@ import pytest
 
 from lightning_lr import Cosine, ScheduleCallback
 from lightning_lr.__main__ import main
-from tests.harness import ROOT, SHARDS_ON_CPU, close, python, rates
+from tests.harness import FALL, ROOT, SHARDS_ON_CPU, close, python, rates
+from tests.programs.two_ranks import plan
 
 pytestmark = pytest.mark.xdist_group("devices")
 sharding = pytest.mark.skipif(not SHARDS_ON_CPU, reason="this torch has no FSDP2 on CPU")
 
 COSINE = [0, 0.5, *((1 + math.cos(math.pi * t / 14)) / 2 for t in range(14))]
 WITH_CUTS = [rate * 0.5 ** max(step // 4 - 1, 0) for step, rate in enumerate(COSINE)]
-FALL = [1, 0.75, 0.5, 0.25]
 
 
 def launched(folder, mode):
@@ -52,6 +52,9 @@ def test_spawned(tmp_path):
     ranks = launched(tmp_path, "spawn")
     assert ranks("spawn_fresh") == close(WITH_CUTS)
     assert ranks("spawn_resumed") == ranks("spawn_fresh")[8:]
+    with pytest.warns(UserWarning, match="__main__.one.* and is .*two_ranks.one"):  # Imported, it has another name.
+        alone = rates(plan(), max_steps=16, ckpt=tmp_path / "spawn/step=8.ckpt")
+    assert alone == ranks("spawn_fresh")[8:]
 
 
 def test_the_length_is_that_of_one_ranks_share_and_is_said_once(ranks):
@@ -84,6 +87,13 @@ def test_resumed_on_another_number_of_ranks(ranks):
             ScheduleCallback(Cosine(warmup="1ep")), batches=8, max_steps=16, ckpt=ranks.folder / "two/step=6.ckpt"
         )
     assert resumed == ranks("fewer_ranks")[6:]
+
+
+@sharding
+def test_sharded_models_resumed_on_another_number_of_ranks(ranks):
+    launched(ranks.folder, "alone")
+    for name in ("sharded", "full"):
+        assert json.loads((ranks.folder / f"{name}_alone.rank0.json").read_text()) == ranks(f"{name}_fresh")[8:]
 
 
 def test_all_ranks_start_a_cooldown_on_the_same_step(ranks):
