@@ -23,9 +23,10 @@ from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.trainer import call
 from torch.optim.lr_scheduler import CosineAnnealingLR, LambdaLR, LinearLR, SequentialLR
 
-from lightning_lr import Cosine, ScheduleCallback, ScheduledLR
+from lightning_lr import Cosine, Plateau, ScheduleCallback, ScheduledLR
 
 STEPS, WARMUP, ROUNDS = 1000, 50, 9
+LEAD_IN = 2 * (WARMUP + 1)
 
 
 def optimizer_with(groups):
@@ -50,8 +51,27 @@ def timm_cosine(optimizer):
     return cls(optimizer, STEPS - WARMUP, warmup_t=WARMUP, warmup_prefix=True, t_in_epochs=False)
 
 
-SCHEDULERS = {
-    "ScheduledLR": lambda o: ScheduledLR(o, Cosine(warmup=WARMUP), total_steps=STEPS),
+COSINE, HALVING = Cosine(warmup=WARMUP), Plateau(factor=0.5, patience=0)
+PATHS = {
+    "cosine": {"schedule": COSINE},
+    "after a cut": {"schedule": COSINE, "plateau": HALVING},
+    "`end_value`": {"schedule": Cosine(warmup=WARMUP, end_value=1e-4)},
+    "both": {"schedule": Cosine(warmup=WARMUP, end_value=1e-4), "plateau": HALVING},
+}
+
+
+def ours(optimizer, options):
+    scheduler = ScheduledLR(optimizer, total_steps=STEPS, **options)
+    if "plateau" in options:
+        scheduler.step(WARMUP + 1)
+        scheduler.observe(1.0)
+        scheduler.observe(1.0)
+        assert scheduler.events[-1]["kind"] == "plateau_cut"
+        scheduler.step(0)
+    return scheduler
+
+
+RIVALS = {
     "LambdaLR": lambda o: LambdaLR(o, factor),
     "SequentialLR": lambda o: SequentialLR(o, [LinearLR(o, 1e-3, 1, WARMUP), CosineAnnealingLR(o, STEPS)], [WARMUP]),
     "transformers": lambda o: transformers.get_cosine_schedule_with_warmup(o, WARMUP, STEPS),
@@ -60,7 +80,8 @@ SCHEDULERS = {
 
 
 def time_scheduler(name, groups):
-    scheduler = SCHEDULERS[name](optimizer_with(groups))
+    optimizer = optimizer_with(groups)
+    scheduler = RIVALS[name](optimizer) if name in RIVALS else ours(optimizer, PATHS[name])
     began = time.perf_counter()
     if name == "timm":
         for step in range(STEPS):
@@ -80,6 +101,9 @@ class Idle(LightningModule):
     def training_step(self, batch):
         return self.weight.sum()
 
+    def validation_step(self, batch):
+        self.log("val_loss", 1.0, batch_size=1)
+
     def configure_optimizers(self):
         optimizer = optimizer_with(self.groups)
         if not self.native:
@@ -88,28 +112,42 @@ class Idle(LightningModule):
 
 
 def time_trainer(name, groups):
-    """The time within Lightning's dispatch to callbacks and schedulers. A whole step's noise would hide it."""
-    callbacks = {"bare": [], "callback": [ScheduleCallback(Cosine(warmup=WARMUP))], "native": [LearningRateMonitor()]}
+    """The time within Lightning's dispatch to callbacks, schedulers and loggers: a whole step's noise would hide it.
+
+    Two short epochs come first, whose validations bring the cut. They are not timed.
+    """
+    callbacks = [ScheduleCallback(**PATHS[name])] if name in PATHS else [LearningRateMonitor()] * (name == "native")
     quiet = dict.fromkeys(("enable_progress_bar", "enable_checkpointing", "enable_model_summary"), False)
-    trainer = Trainer(max_steps=STEPS, callbacks=callbacks[name], logger=DummyLogger(), accelerator="cpu", **quiet)
-    spent = 0.0
+    trainer = Trainer(
+        max_steps=LEAD_IN + STEPS,
+        callbacks=callbacks,
+        logger=DummyLogger(),
+        accelerator="cpu",
+        reload_dataloaders_every_n_epochs=1,
+        **quiet,
+    )
+    module, spent = Idle(groups, name == "native"), 0.0
+    module.train_dataloader = lambda: range(LEAD_IN // 2 if trainer.current_epoch < 2 else 2 * STEPS)
+    module.val_dataloader = lambda: range(1)
 
     def timed(function):
         def wrapper(*args, **kwargs):
             nonlocal spent
             began = time.perf_counter()
             function(*args, **kwargs)
-            if 0 < trainer.global_step < STEPS:
+            if LEAD_IN < trainer.global_step < LEAD_IN + STEPS:
                 spent += time.perf_counter() - began
 
         return wrapper
 
-    dispatch, loop = call._call_callback_hooks, trainer.fit_loop.epoch_loop
+    dispatch, loop, logging_part = call._call_callback_hooks, trainer.fit_loop.epoch_loop, trainer._logger_connector
     call._call_callback_hooks, loop.update_lr_schedulers = timed(dispatch), timed(loop.update_lr_schedulers)
+    logging_part.update_train_step_metrics = timed(logging_part.update_train_step_metrics)
     try:
-        trainer.fit(Idle(groups, name == "native"), range(STEPS))
+        trainer.fit(module)
     finally:
         call._call_callback_hooks = dispatch
+    assert "plateau" not in PATHS.get(name, ()) or callbacks[0].events[-1]["kind"] == "plateau_cut"
     return spent / (STEPS - 1)
 
 
@@ -120,9 +158,9 @@ def medians(measure, names, groups, rounds=ROUNDS):
     return {name: 1e6 * statistics.median(run[name] for run in runs) for name in names}
 
 
-def row(work, groups, ours, rival, theirs, target):
-    goal = "" if target is None else f"{target}x"
-    print(f"| {work} | {groups} | {ours:.2f} | {rival}, {theirs:.2f} | {ours / theirs:.2f}x | {goal} |", flush=True)
+def row(work, groups, times, rival, target):
+    ratios = " | ".join(f"{times[path] / times[rival]:.2f}x" for path in PATHS)
+    print(f"| {work} | {groups} | {rival}, {times[rival]:.2f} | {ratios} | {target}x |", flush=True)
 
 
 def memory_growth():
@@ -146,19 +184,17 @@ def main():
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     print(f"Python {platform.python_version()}, torch {torch.__version__}, Lightning {lightning.__version__}")
-    print("| Work | Groups | Microseconds | Fastest rival | Ratio | Target |")
-    for groups, target in ((1, 0.5), (200, 0.2), (2000, None)):
-        times = medians(time_scheduler, SCHEDULERS, groups, {1: 99, 200: 9, 2000: 3}[groups])
-        ours = times.pop("ScheduledLR")
-        rival = min(times, key=times.get)
-        row("`ScheduledLR.step()`", groups, ours, rival, times[rival], target)
-    for groups, target in ((1, 1.0), (200, 0.4), (2000, None)):
-        times = medians(time_trainer, ("bare", "callback", "native"), groups, 1 if groups > 200 else ROUNDS)
-        ours, theirs = (times[name] - times["bare"] for name in ("callback", "native"))
-        row("Added to a Trainer step", groups, ours, "LambdaLR and monitor", theirs, target)
+    print(f"| Work | Groups | Fastest rival, microseconds | {' | '.join(PATHS)} | Target |")
+    for groups, target, rounds in ((1, 1.0, 99), (200, 0.3, ROUNDS)):
+        times = medians(time_scheduler, [*PATHS, *RIVALS], groups, rounds)
+        row("`ScheduledLR.step()`", groups, times, min(RIVALS, key=times.get), target)
+    for groups, target in ((1, 1.0), (200, 0.5)):
+        times = medians(time_trainer, ["bare", "native", *PATHS], groups, 5)
+        added = {name: spent - times["bare"] for name, spent in times.items()}
+        row("Added to a Trainer step", groups, added, "native", target)
     print(f"Memory held after a million steps: {memory_growth()} bytes more than before them")
-    theirs, ours = import_times()
-    print(f"The import adds {ours:.2f} s to Lightning's {theirs:.2f} s ({ours / theirs:.0%})")
+    theirs, added = import_times()
+    print(f"The import adds {added:.2f} s to Lightning's {theirs:.2f} s ({added / theirs:.0%})")
 
 
 if __name__ == "__main__":

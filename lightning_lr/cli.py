@@ -12,8 +12,8 @@ from lightning_lr import flags
 from lightning_lr.extras import require
 from lightning_lr.schedules import checks
 from lightning_lr.schedules.value import Value
-from lightning_lr.trainer import neighbours
-from lightning_lr.trainer.from_flags import FromFlags
+from lightning_lr.trainer import other_callbacks
+from lightning_lr.trainer.callback import FromFlags
 
 __all__ = ["ScheduleCLI", "ScheduleFlags"]
 
@@ -93,7 +93,7 @@ class ScheduleFlags(_Base):  # type: ignore[misc, valid-type]
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         trainer: Trainer = super().instantiate_trainer(**kwargs)
         if self._schedule_flags:
-            neighbours.place(trainer, self._schedule_callback)
+            other_callbacks.place(trainer, self._schedule_callback)
         return trainer
 
     def before_preview(self) -> None:

@@ -5,8 +5,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from tests.harness import ROOT, close
+from tests.harness import ROOT, close, current, plain_optimizer
 
 EXAMPLES = ROOT / "examples"
 
@@ -26,16 +27,30 @@ def logged(trainer):
     return {key: float(value) for key, value in trainer.callback_metrics.items()}
 
 
-def test_digits(run, capsys, said):
+def halvings(accuracies, patience):
+    """How often torch's own rule cuts on those readings."""
+    optimizer = plain_optimizer(1.0)
+    reference = ReduceLROnPlateau(optimizer, "max", factor=0.5, patience=patience, eps=0)
+    for accuracy in accuracies:
+        reference.step(accuracy)
+    return current(optimizer)[0]
+
+
+def column(log_dir, key):
+    with open(f"{log_dir}/metrics.csv") as file:
+        return [float(row[key]) for row in csv.DictReader(file) if row[key]]
+
+
+def test_digits(run, capsys):
     run("digits.py")
     accuracy, logs, picture = re.search(
         r"images: (.*)%\nLogs: (.*)\nPicture.*: (.*)\n$", capsys.readouterr().out
     ).groups()
     assert float(accuracy) >= 97
     assert Path(picture).read_bytes().startswith(b"\x89PNG")
-    with open(f"{logs}/metrics.csv") as file:
-        values = [float(row["lr"]) for row in csv.DictReader(file) if row["lr"]]
-    assert values[-1] == close(0.01 * 0.5 ** sum("plateau cut" in line and "step 950" not in line for line in said))
+    values = column(logs, "lr")
+    # Two validations lie within the warmup, and the last comes after the last update.
+    assert values[-1] == close(0.01 * halvings(column(logs, "val_acc")[2:24], patience=2))
     assert values[-1] < max(values) == 0.01
 
 
@@ -49,9 +64,11 @@ def test_the_ways_in(run, name, highest):
 @pytest.mark.parametrize("config", sorted((EXAMPLES / "configs").iterdir()), ids=lambda path: path.stem)
 def test_each_config_trains_as_its_preview_says(run, config):
     run("with_cli.py", "preview", "--config", config, "--output", "rates.csv")
-    metrics = logged(run("with_cli.py", "fit", "--config", config, "--seed_everything=0")["cli"].trainer)
-    planned = float(Path("rates.csv").read_text().split(",")[-1])
-    assert metrics["lr"] in ([planned, planned / 2] if config.stem == "plateau" else [planned])
+    flags = ["--config", config, "--seed_everything=0", "--trainer.logger=CSVLogger", "--trainer.logger.save_dir=."]
+    trainer = run("with_cli.py", "fit", *flags)["cli"].trainer
+    metrics, planned = logged(trainer), float(Path("rates.csv").read_text().split(",")[-1])
+    cuts = halvings(column(trainer.log_dir, "val_acc")[:-1], patience=1) if config.stem == "plateau" else 1
+    assert metrics["lr"] == planned * cuts
     assert metrics["val_acc"] > 0.9
 
 

@@ -1,14 +1,17 @@
 import ast
+import graphlib
+import inspect
 import sys
 
 import pytest
 
 import lightning_lr
+from lightning_lr.trainer import internals
 from tests.harness import ROOT, python
 
 PACKAGE = ROOT / "lightning_lr"
 LAYERS = ["schedules", "control", "optim", "compat", "trainer"]
-LIBRARIES = {"optim": {"torch"}, "compat": {"torch"}, "trainer": {"torch", "lightning", "pytorch_lightning"}}
+LIBRARIES = {"optim": {"torch"}, "compat": {"torch"}, "trainer": {"torch", "lightning", "typing_extensions"}}
 
 
 def nodes(folder):
@@ -26,17 +29,38 @@ def test_a_layer_imports_only_those_above_it(layer):
                 assert ".".join(module.split(".")[: 2 if module.startswith("lightning_lr") else 1]) in allowed, path
 
 
-def test_lightnings_private_attributes_are_touched_in_one_file():
-    """Elsewhere, a private attribute must be one that this package defines, or one of these from torch."""
-    known = {"_foreach_zero_", "_foreach_add_", "_version", "_get_default_store"}
-    for _, node in nodes(PACKAGE):
-        if isinstance(node, ast.FunctionDef):
-            known.add(node.name)
-        elif isinstance(node, ast.Attribute | ast.Name) and isinstance(node.ctx, ast.Store):
-            known.add(node.attr if isinstance(node, ast.Attribute) else node.id)
-    private = ((path, node.attr) for path, node in nodes(PACKAGE) if isinstance(node, ast.Attribute))
-    foreign = {path.name for path, name in private if name[0] == "_" and name[-2:] != "__" and name not in known}
-    assert foreign == {"internals.py"}
+def private_attributes(source):
+    """Those read or set on anything but the package's own objects, whose classes define theirs through `self`."""
+    attributes = [(path, node) for path, node in source if isinstance(node, ast.Attribute)]
+    ours = {node.name for _, node in source if isinstance(node, ast.FunctionDef)}
+    ours |= {node.id for _, node in source if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+    ours |= {n.attr for _, n in attributes if isinstance(n.ctx, ast.Store) and ast.unparse(n.value) == "self"}
+    private = [(path, node.attr) for path, node in attributes if node.attr[0] == "_" and node.attr[-2:] != "__"]
+    return {(path, name) for path, name in private if name not in ours}
+
+
+def test_the_guard_sees_an_attribute_that_is_also_written():
+    source = [("file", node) for node in ast.walk(ast.parse("loop._steps += 1; self._own = loop._steps"))]
+    assert private_attributes(source) == {("file", "_steps")}
+
+
+def test_lightnings_private_attributes_are_probed_and_kept_in_their_files():
+    from_torch = {"_foreach_zero_", "_foreach_add_", "_version", "_get_default_store"}
+    from_python = {"_replace"}
+    probed = {name for paths in internals.REQUIRED.values() for path in paths for name in path.split(".")}
+    found = private_attributes(list(nodes(PACKAGE)))
+    lightnings = {(path, name) for path, name in found if name not in from_torch | from_python | {"_repr_png_"}}
+    assert {name for _, name in lightnings} == {name for name in probed if name[0] == "_"}
+    assert all(path.name == "internals.py" or path.parent.name == "workarounds" for path, _ in lightnings)
+
+
+def test_no_module_is_imported_in_a_circle():
+    imports = {}
+    for path, node in nodes(PACKAGE):
+        if isinstance(node, ast.ImportFrom) and path.name != "__init__.py":
+            name = ".".join(path.relative_to(ROOT).with_suffix("").parts)
+            imports.setdefault(name, set()).update([node.module, *(f"{node.module}.{a.name}" for a in node.names)])
+    assert len(list(graphlib.TopologicalSorter(imports).static_order())) > len(imports)
 
 
 def test_the_import_loads_no_extra():
@@ -46,3 +70,13 @@ def test_the_import_loads_no_extra():
 
 def test_every_export_exists_and_is_documented():
     assert all(getattr(lightning_lr, name).__doc__ for name in lightning_lr.__all__)
+
+
+@pytest.mark.parametrize("name", lightning_lr.__all__)
+def test_help_shows_and_explains_every_argument(name):
+    thing = getattr(lightning_lr, name)
+    function = thing.__init__ if isinstance(thing, type) else thing
+    if function is not object.__init__:
+        for parameter in inspect.signature(function).parameters.values():
+            assert parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
+            assert parameter.name == "self" or f" {parameter.name}: " in thing.__doc__

@@ -23,6 +23,9 @@ class Translation:
     groups: GroupSelection = None
     interval: str | None = None  # Set where the class's arguments decide it.
 
+    def __repr__(self) -> str:
+        return repr(self.schedule)
+
 
 class _StandIn(torch.optim.SGD):
     """Given to a factory in place of the optimizer, which does not exist yet."""

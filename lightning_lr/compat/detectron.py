@@ -7,6 +7,7 @@ from torch.optim import Optimizer
 
 from lightning_lr.compat.base import DropIn, Translation
 from lightning_lr.schedules import checks
+from lightning_lr.schedules.choices import WarmupMethod
 from lightning_lr.schedules.decays import WSD, Constant, Exponential
 from lightning_lr.schedules.stepwise import MultiStep
 
@@ -15,7 +16,7 @@ __all__ = ["WarmupCosineAnnealingLR", "WarmupExponentialLR", "WarmupMultiStepLR"
 
 def _warmup(epochs: int, factor: float, method: str = "linear") -> dict[str, Any]:
     length, start = checks.whole_number("warmup_epochs", epochs), checks.number("warmup_factor", factor)
-    shape = checks.choice("warmup_method", method, ("linear", "constant"))
+    shape = checks.choice("warmup_method", method, WarmupMethod)
     return {"warmup": length, "start_factor": start, "warmup_shape": shape} if length else {}
 
 
@@ -34,7 +35,7 @@ class WarmupMultiStepLR(DropIn):
         gamma: float = 0.1,
         warmup_factor: float = 0.001,
         warmup_epochs: int = 2,
-        warmup_method: str = "linear",
+        warmup_method: WarmupMethod = "linear",
         last_epoch: int = -1,
         **unknown: Any,
     ) -> None:
@@ -72,7 +73,7 @@ class WarmupCosineAnnealingLR(DropIn):
         eta_min_lr: float = 0.0,
         warmup_factor: float = 0.001,
         warmup_epochs: int = 2,
-        warmup_method: str = "linear",
+        warmup_method: WarmupMethod = "linear",
         last_epoch: int = -1,
         **unknown: Any,
     ) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from lightning_lr.compat.base import DropIn, Translation, per_unit_of_first_peak
+from lightning_lr.control.adjustments.plateau_cuts import PlateauCuts
 from lightning_lr.control.plateau import Plateau
 from lightning_lr.schedules import checks
 from lightning_lr.schedules.base import Schedule
@@ -45,7 +46,9 @@ class _FairseqWarmup(Schedule):
 class _FairseqPlateau(Plateau):
     """torch's rule skips a cut that is too small to matter, group by group."""
 
-    def _reduced(self, values: list[float], scale: float) -> list[float]:
+    _has_floor = True
+
+    def _reduced(self, values: list[float], scale: float, peaks: list[float]) -> list[float]:
         return [max(value * scale, self._floor(value)) for value in values]
 
     def _floor(self, value: float) -> float:
@@ -84,10 +87,9 @@ class ReduceLROnPlateauLRSchedule(DropIn):
         return self.get_lr()[0]
 
     def state_dict(self) -> dict[str, Any]:
-        progress = self._controller.state.plateau_progress
+        best = self._engine.controller.state.readings.best
         worst = -math.inf if self.cfg.maximize_best_checkpoint_metric else math.inf
-        best = worst if progress.best is None else progress.best
-        return {**super().state_dict(), "best": best, "last_epoch": self._epoch}
+        return {**super().state_dict(), "best": worst if best is None else best, "last_epoch": self._epoch}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if "version" in state_dict or "best" not in state_dict:
@@ -98,12 +100,11 @@ class ReduceLROnPlateauLRSchedule(DropIn):
 
     def _load_original(self, best: float) -> None:
         """fairseq's own state has no record of cuts: they are in the rate that the optimizer has loaded."""
-        controller = self._caught_up()
-        progress = controller.state.plateau_progress
-        progress.best = best if math.isfinite(best) else None
-        loaded, written = self._binding.read()[0], self.get_lr()[0]
-        full = controller.curve_values(controller.state.warmup)[0]
-        if progress.best is not None and loaded != written and 0 < loaded < full:
-            progress.scale = progress.scale_in_use = loaded / full
-            self.last_epoch = max(self.last_epoch, int(controller.state.warmup))
-        self._write()
+        engine = self._engine
+        state, baseline = engine.controller.state, engine.controller.baseline
+        state.readings.best = best if math.isfinite(best) else None
+        loaded, written, full = engine.binding.read()[0], self.get_lr()[0], baseline.at(baseline.curve.warmup)[0]
+        if state.readings.best is not None and loaded != written and 0 < loaded < full:
+            state.cuts = PlateauCuts(loaded / full)
+            self.last_epoch = max(self.last_epoch, int(baseline.curve.warmup))
+        engine.write()

@@ -1,6 +1,5 @@
 """timm's `CosineLRScheduler` of 2020, with restarts and noise."""
 
-import inspect
 import math
 from collections.abc import Sequence
 from functools import partial
@@ -75,7 +74,7 @@ class _TimmCosine(Schedule):
         return WarmedUp(rise, curve, waits=self.warmup_prefix, to_peak=True)
 
     def _body(self, span: Span, warmup: float) -> Curve:
-        span.note_beyond(f"The end of the warmup (warmup_t={self.warmup_t:g})", self.warmup_t)
+        span.warn_if_beyond_end(f"The end of the warmup (warmup_t={self.warmup_t:g})", self.warmup_t)
         if self.noise_range_t is None:
             return self.noiseless()
         start, stop = [*self.noise_range_t, math.inf][:2]
@@ -114,8 +113,10 @@ class CosineLRScheduler(DropIn):
         initialize: bool = True,
         scheduler_groups: GroupSelection = None,
     ) -> None:
-        given = locals()
-        schedule = _TimmCosine(**{name: given[name] for name in inspect.signature(_TimmCosine).parameters})
+        schedule = _TimmCosine(
+            t_initial, t_mul, lr_min, decay_rate, warmup_t, warmup_lr_init, warmup_prefix, cycle_limit,
+            noise_range_t, noise_pct, noise_std, noise_seed,
+        )  # fmt: skip
         if not initialize and any("initial_lr" not in group for group in optimizer.param_groups):
             raise KeyError("initialize=False needs an initial_lr in every group: load the optimizer's state first.")
         self.t_in_epochs = t_in_epochs
@@ -124,7 +125,7 @@ class CosineLRScheduler(DropIn):
 
     @property
     def _cosine(self) -> _TimmCosine:
-        schedule = self._controller.plan.schedule
+        schedule = self._engine.controller.plan.schedule
         assert isinstance(schedule, _TimmCosine)
         return schedule
 

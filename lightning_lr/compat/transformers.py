@@ -38,7 +38,7 @@ class _TransformersCurve(Schedule):
             decay = Formula(partial(self._wave, length), self.shape, length)
         if not self.warmup_steps:
             return decay
-        span.note_beyond(f"The end of the warmup ({self.warmup_steps:g} steps)", self.warmup_steps)
+        span.warn_if_beyond_end(f"The end of the warmup ({self.warmup_steps:g} steps)", self.warmup_steps)
         return WarmedUp(ramp(Level(0.0), PEAK, self.warmup_steps, "linear"), decay)
 
     def _wave(self, length: float, tick: float) -> float:

@@ -1,196 +1,69 @@
 """The controller: a plan and the progress through it give every group's value."""
 
+import copy
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
-from itertools import islice
-from typing import Any
+from dataclasses import replace
 
-from lightning_lr.control.cooldown import Cooling
+from lightning_lr.control.adjustments.group_warmups import GroupWarmups
+from lightning_lr.control.adjustments.plateau_cuts import PlateauCuts
 from lightning_lr.control.history import Event, first_value
-from lightning_lr.control.plateau import Plateau
-from lightning_lr.control.state import Group, State
-from lightning_lr.schedules.base import Schedule, resolve
-from lightning_lr.schedules.curves import Curve, InPeak
+from lightning_lr.control.plan import Baseline, Group, Plan
+from lightning_lr.control.progress import Progress
+from lightning_lr.control.state import State
 from lightning_lr.schedules.lengths import Length
-from lightning_lr.schedules.run import Run, Span
-
-_PHASES_IN_A_LINE = 8
-
-
-@dataclass(frozen=True)
-class Plan:
-    schedule: Schedule
-    plateau: Plateau | None
-    run: Run
-
-    def new_state(self, hyperparameter: str, groups: list[Group]) -> State:
-        plateau = None if self.plateau is None else self.plateau.to_dict()
-        return State(hyperparameter, self.schedule.to_dict(), plateau, self.run, groups)
 
 
 class Controller:
-    """`notes` are for the caller to warn of."""
+    """Computes each group's value from the plan and the progress. It needs no optimizer, so reports use it too."""
 
     def __init__(self, plan: Plan, state: State) -> None:
-        self.plan, self.state = plan, state
-        self._span = Span.of(plan.run, state.groups[0].peak if state.groups else 1.0, state.kept_warmup)
-        self.curve: Curve = resolve(plan.schedule, self._span)
-        state.warmup, state.length = self.curve.warmup, self.curve.length
-        self.regroup()
-        self.notes = [*dict.fromkeys(self._span.notes), *self.doubts_about(state.groups)]
+        self.state = state
+        self.baseline = Baseline(plan, state.groups, state.kept_warmup)
 
-    def doubts_about(self, groups: list[Group]) -> list[str]:
-        if groups and not any(group.peak for group in groups):
-            return [f"{groups[0].name} has a peak of 0, and so stays 0. Give the optimizer its peak value."]
-        end = getattr(self.plan.schedule, "end_value", None) or 0.0
-        if self.curve.length is not None and self.curve.in_peak is not InPeak.PROPORTIONAL:
-            end = self.curve.at(self.curve.length, 0.0)
-        lowest = min((group for group in groups if group.peak), key=lambda group: group.peak, default=None)
-        if self.state.hyperparameter != "lr" or lowest is None or end <= lowest.peak:
-            return []
-        return [
-            f"end_value={end:.4g} lies above the peak of {lowest.name} ({lowest.peak:.4g}), so that rate rises "
-            "instead of falling. Use end_factor, which is relative to each group's peak."
-        ]
+    @property
+    def plan(self) -> Plan:
+        return self.baseline.plan
 
-    def regroup(self) -> None:
-        """Call after changing the groups."""
-        groups = self.state.groups
-        self.peaks = [group.peak for group in groups]
-        self._joining_until = max((g.joined + g.join_warmup for g in groups if g.join_warmup), default=0)
-        self._stretch_from: float = 0
-        self._stretch: tuple[float, Callable[[float], float] | None] = (0, None)
-        # One evaluation of the curve serves all groups if it is proportional to the peak, or there is one group.
-        self._one_peak, self.weights = 1.0, self.peaks
-        if self.curve.in_peak:
-            self._one_peak, self.weights = self.peaks[0] if len(groups) == 1 else 0.0, [1.0]
+    @property
+    def tick(self) -> float:
+        return self.state.progress.tick(self.baseline.interval)
 
-    def shortcut(self) -> tuple[float, Callable[[float], float] | None]:
-        """Where there is one, a function of the tick that gives the values when multiplied by `weights`,
-        and the tick up to which it does."""
-        state = self.state
-        tick = state.tick
-        altered = state.plateau_progress.scale_in_use != 1 or state.cooling or state.smooth_since is not None
-        if altered or not self._one_peak or tick < self._joining_until:
-            return tick, None
-        if not self._stretch_from <= tick < self._stretch[0]:
-            self._stretch_from, self._stretch = tick, self.curve.stretch(tick, self._one_peak)
-        return self._stretch
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_stretch": (0, None)}
-
-    def values(self) -> list[float]:
-        """What the next update uses."""
-        state = self.state
-        if state.cooling is not None:
-            return self.cooled(state.cooling)
-        _, factor = self.shortcut()
-        if factor is None:
-            return self.values_at(state.tick)
-        share = factor(state.tick)
-        return [share * weight for weight in self.weights]
-
-    def cooled(self, cooling: Cooling) -> list[float]:
-        share = cooling.factor()
-        return [share * (group.cool_from or 0.0) for group in self.state.groups]
-
-    def values_at(self, tick: float) -> list[float]:
-        """The values at any tick, if no further cut and no cooldown were to come."""
-        values = self.curve_values(tick)
-        scale = self.state.plateau_progress.scale_in_use
-        if scale == 1 or self.plan.plateau is None:
-            return values
-        return self.plan.plateau._reduced(values, scale)
-
-    def curve_values(self, tick: float) -> list[float]:
-        values = self.curve.values(tick, self.peaks)
-        if self.state.smooth_since is not None:
-            values = self._smoothed(tick, self.state.smooth_since, values)
-        if tick < self._joining_until:
-            for index, group in enumerate(self.state.groups):
-                if group.join_warmup and tick < group.joined + group.join_warmup:
-                    values[index] *= max(tick - group.joined, 0) / group.join_warmup
+    def values(self, progress: Progress | None = None) -> list[float]:
+        """What an update uses at that progress, if nothing further happens. By default, the next update."""
+        state, baseline = self.state, self.baseline
+        progress = progress or state.progress
+        if state.cooling is not None:  # The curve rests, and a user's function need not work this far.
+            return state.cooling.apply(baseline.peaks, progress, baseline)
+        tick, cuts = progress.tick(baseline.interval), state.cuts
+        if cuts is not None and not (state.smoothing or state.group_warmups or baseline.has_floor):
+            # `make bench` misses its targets with a second pass over the groups.
+            return baseline.curve.values(tick, baseline.peaks, cuts.scale_at(progress))
+        values = baseline.curve.values(tick, baseline.peaks)
+        for adjustment in (state.smoothing, state.group_warmups, cuts):
+            if adjustment is not None:
+                values = adjustment.apply(values, progress, baseline)
         return values
 
-    def smoothing_end(self, since: float) -> float | None:
-        """The tick by which a smoothed change has met the new curve."""
-        if since < self.curve.warmup:
-            return self.curve.warmup
-        return self.plan.run.total if self.curve.length is None else self.curve.length
+    def without(self, *adjustments: str) -> "Controller":
+        """A view of the same rule that leaves those adjustments out."""
+        view = copy.copy(self)
+        view.state = replace(self.state, **dict.fromkeys(adjustments))  # type: ignore[arg-type]
+        return view
 
-    def _smoothed(self, tick: float, since: float, values: list[float]) -> list[float]:
-        """The gap to the new curve closes as that curve nears its end, or evenly where it is flat."""
-        end = self.smoothing_end(since)
-        if end is None or tick >= end:
-            return values
-        firsts, lasts = self.curve.values(since, self.peaks), self.curve.values(end, self.peaks)
-        smoothed = []
-        for group, value, first, last in zip(self.state.groups, values, firsts, lasts, strict=True):
-            start = first if group.smooth_from is None else group.smooth_from
-            left = (end - tick) / (end - since) if first == last else (value - last) / (first - last)
-            moved = value + (start - first) * min(max(left, 0.0), 1.0)
-            smoothed.append(start if tick == since else min(max(moved, 0.0), max(start, value, group.peak)))
-        return smoothed
+    def uncut_values(self, progress: Progress) -> list[float]:
+        return self.without("cuts", "cooling").values(progress)
 
-    def advance(self, step: float, *, epoch_ended: bool = False) -> None:
+    def advance(self, progress: Progress) -> None:
+        """Take up that progress, and record the end of a warmup or cooldown that it has passed."""
         state = self.state
-        state.step = step
-        if epoch_ended:
-            state.epoch, state.epoch_start = state.epoch + 1, step
-            state.plateau_progress.scale_in_use = state.plateau_progress.scale
+        state.progress = progress
         if state.cooling is not None:
-            if state.cooling.second is None:
-                self.cool_to(step - state.cooling.step)
-        elif not state.warmed_up and 0 < state.warmup <= state.tick:
+            self.cool_to(state.cooling.done_at(progress))
+        elif not state.warmed_up and 0 < (warmup := self.baseline.curve.warmup) <= self.tick:
             state.warmed_up = True
-            event = state.record("warmup_end", value=first_value(self.curve.values(state.warmup, self.peaks)))
-            if state.run.interval == "step":  # `ScheduledLR` may report its steps long after.
-                event["step"] = math.ceil(state.warmup)
-
-    @property
-    def ignores_readings(self) -> bool:
-        """In a cooldown, and up to and including the end of the warmup."""
-        state = self.state
-        if state.cooling is not None or state.tick < state.warmup:
-            return True
-        return 0 < state.warmup == state.tick and (state.run.interval == "step" or self._between_epochs)
-
-    @property
-    def _between_epochs(self) -> bool:
-        return self.state.step == self.state.epoch_start
-
-    def read(self, metric: float) -> int:
-        """Count a reading. Where a cut is due, return how many were waited, and otherwise 0."""
-        if self.plan.plateau is None or self.ignores_readings:
-            return 0
-        return self.plan.plateau._read(metric, self.state.plateau_progress)
-
-    def cut(self, metric: float, waited: int) -> Event | None:
-        """Make the cut that `read` found due, unless every group is at its floor."""
-        plateau, progress = self.plan.plateau, self.state.plateau_progress
-        assert plateau is not None
-        old, new = progress.scale, progress.scale * plateau.factor
-        if plateau._reduced(self.peaks, old) == plateau._reduced(self.peaks, new):
-            return None
-        progress.scale = new
-        if self.state.run.interval == "step" or self._between_epochs:
-            progress.scale_in_use = new
-        values = self.curve_values(self.state.tick)
-        before, after = (first_value(plateau._reduced(values, scale)) for scale in (old, new))
-        details = {"monitor": plateau.monitor, "metric": metric, "best": progress.best, "waited": waited}
-        return self.state.record("plateau_cut", **details, before=before, after=after)
-
-    def join(self, group: Group, warmup: Length = 0) -> Event:
-        """Take on a group where the run stands."""
-        tick = self.state.tick
-        group.joined, group.join_warmup = tick, self._span.after(tick).ticks(warmup)
-        self.state.groups.append(group)
-        self.regroup()
-        if self.state.cooling is not None:
-            group.cool_from = self.values_at(tick)[-1]
-        return self.state.record("group_joined", group=group.name, peak=group.peak)
+            event = state.record("warmup_end", value=first_value(self.baseline.at(warmup)))
+            if self.baseline.interval == "step":  # The progress may have leapt.
+                event["step"] = math.ceil(warmup)
 
     def cool_to(self, done: float) -> None:
         cooling = self.state.cooling
@@ -199,33 +72,51 @@ class Controller:
             if cooling.finished:
                 self.state.record("cooldown_end", value=first_value(self.values()))
 
-    def state_dict(self) -> dict[str, Any]:
-        try:
-            values = zip(self.values(), self.curve_values(self.state.tick), strict=True)
-        except Exception:  # A user's function that fails here must not cost them the checkpoint.
-            return self.state.to_dict()
-        for group, (value, curve_value) in zip(self.state.groups, values, strict=True):
-            group.value, group.curve_value = value, curve_value
-        return self.state.to_dict()
+    @property
+    def _may_change_now(self) -> bool:
+        """False while a value is held through an epoch."""
+        return self.baseline.interval != "epoch" or self.state.progress.between_epochs
 
-    def position(self, tick: float) -> int:
-        """A tick as a step. Epochs of unknown size stay epochs."""
-        run = self.plan.run
-        return int(run.step_at(math.ceil(tick))) if run.interval != run.unit else math.ceil(tick)
+    def ignores_readings(self, progress: Progress) -> bool:
+        """In a cooldown, and up to and including the end of the warmup."""
+        tick, warmup = progress.tick(self.baseline.interval), self.baseline.curve.warmup
+        if self.state.cooling is not None or tick < warmup:
+            return True
+        return 0 < warmup == tick and (self.baseline.interval != "epoch" or progress.between_epochs)
 
-    def stretches(self, most: int, end: int | None) -> list[tuple[str, int, int | None]]:
-        """The name, start and end of the phases before `end`. Those after the first `most` count as one."""
-        phases = [(phase.name, self.position(phase.start)) for phase in islice(self.curve.phases(), most + 1)]
-        phases[most:] = [("and so on", start) for _, start in phases[most:]]
-        phases = [(name, start) for name, start in phases if end is None or start < max(end, 1)]
-        ends = [*(start for _, start in phases[1:]), end]
-        return [(name, start, stop) for (name, start), stop in zip(phases, ends, strict=False)]
+    def count_reading(self, metric: float) -> int:
+        """Where this reading makes a cut due, how many bad ones there were in a row. Otherwise 0."""
+        if self.plan.plateau is None or self.ignores_readings(self.state.progress):
+            return 0
+        return self.plan.plateau._count(metric, self.state.readings)
 
-    def summary(self) -> str:
-        run = self.plan.run
-        phases = ", ".join(
-            f"{name} from {start}" if end is None else f"{name} {start}-{end}"
-            for name, start, end in self.stretches(_PHASES_IN_A_LINE, run.end)
-        )
-        length = f"{run.unit}s with no known end" if run.end is None else f"{run.end} {run.unit}s"
-        return f"{length}{', held through each epoch' if run.interval == 'epoch' else ''}: {phases}"
+    def cut(self, metric: float, num_bad_readings: int) -> Event | None:
+        """Make the cut that `count_reading` found due, unless every group is at its floor."""
+        state, plateau, peaks = self.state, self.plan.plateau, self.baseline.peaks
+        assert plateau is not None
+        cuts = state.cuts or PlateauCuts()
+        scales = cuts.scale, cuts.scale * plateau.factor
+        if all(map(math.isclose, *(plateau._reduced(peaks, scale, peaks) for scale in scales))) and peaks:
+            return None
+        held_epoch = None if self._may_change_now else state.progress.epoch
+        state.cuts = PlateauCuts(scales[1], held_epoch, cuts.scale_at(state.progress))
+        values = self.uncut_values(state.progress)
+        before, after = (first_value(plateau._reduced(values, scale, peaks)) for scale in scales)
+        details = {"monitor": plateau.monitor, "metric": metric, "best": state.readings.best}
+        return state.record("plateau_cut", **details, waited=num_bad_readings, before=before, after=after)
+
+    def set_groups(self, groups: list[Group]) -> None:
+        """For groups that were added or given another peak."""
+        self.state.groups = groups
+        self.baseline = Baseline(self.plan, groups, self.state.kept_warmup)
+
+    def start_group(self, group: Group, warmup: Length) -> Event:
+        """Let a group that was added during the run take up the curve where it stands."""
+        state, tick = self.state, self.tick
+        if length := self.baseline.span.after(tick).ticks(warmup):
+            earlier = state.group_warmups.spans if state.group_warmups else {}
+            state.group_warmups = GroupWarmups(earlier | {group.place: (tick, length)})
+        if state.cooling is not None:
+            uncooled = self.without("cooling").values()
+            state.cooling.start_values[group.place] = uncooled[self.baseline.places.index(group.place)]
+        return state.record("group_joined", group=group.name, peak=group.peak)

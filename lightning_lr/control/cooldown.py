@@ -1,34 +1,16 @@
 """`Cooldown`: a closing fall from whatever value is in use."""
 
 import os
-from dataclasses import dataclass
 
+from lightning_lr.control.adjustments.cooling import Cooling
+from lightning_lr.control.plan import Place
 from lightning_lr.schedules import checks
 from lightning_lr.schedules.base import check_geometric
-from lightning_lr.schedules.curves import FALLING_SHAPES, PEAK, Level, ramp
-from lightning_lr.schedules.lengths import Length, parse, tidy
+from lightning_lr.schedules.choices import DecayShape, When
+from lightning_lr.schedules.curves import Level
+from lightning_lr.schedules.lengths import Length, normalize, parse
 from lightning_lr.schedules.run import Run, Span
 from lightning_lr.schedules.value import Value
-
-
-@dataclass
-class Cooling:
-    """A cooldown under way. It holds its own settings, so that any resume can continue it."""
-
-    step: int
-    length: float  # In steps, or in seconds where `second` is set.
-    shape: str
-    end_factor: float
-    stop: bool
-    second: float | None = None  # The training time at which it began.
-    done: float = 0.0
-
-    @property
-    def finished(self) -> bool:
-        return self.done >= self.length
-
-    def factor(self) -> float:
-        return ramp(PEAK, Level(self.end_factor), self.length, self.shape).at(self.done, 1.0)
 
 
 class Cooldown(Value):
@@ -47,20 +29,20 @@ class Cooldown(Value):
         self,
         length: Length,
         *,
-        when: str = "request",
-        shape: str = "1-sqrt",
+        when: When = "request",
+        shape: DecayShape = "1-sqrt",
         end_factor: float = 0.0,
         stop: bool = True,
         trigger_file: str | os.PathLike[str] | None = None,
     ) -> None:
-        self.when = checks.choice("when", when, ("request", "resume", "plateau", "deadline"))
-        self.length = tidy("length", length, positive=True, allow_time=self.when == "deadline")
+        self.when = checks.choice("when", when, When)
+        self.length = normalize("length", length, positive=True, allow_time=self.when == "deadline")
         if self.when == "deadline" and parse(self.length, allow_time=True).unit not in ("%", "s"):
             raise ValueError(
                 f'length={length!r} does not suit when="deadline": give a share of max_time ("10%"), '
                 'or a time ("10min", "2h").'
             )
-        self.shape = checks.choice("shape", shape, FALLING_SHAPES)
+        self.shape = checks.choice("shape", shape, DecayShape)
         self.end_factor = checks.number("end_factor", end_factor, at_most=1)
         check_geometric("shape", self.shape, "end", Level(self.end_factor))
         self.stop = checks.flag("stop", stop)
@@ -76,6 +58,10 @@ class Cooldown(Value):
         length = f"{size}ep" if unit == "" and run.interval == "epoch" else self.length
         whole = step if run.total_steps is None else run.total_steps
         return max(Span(Run(epoch_sizes=run.epoch_sizes), whole, None, start=step).ticks(length), 1)
+
+    def _from(self, values: dict[Place, float], step: float, length: float, second: float | None = None) -> Cooling:
+        """Itself, started from those values over `length` steps, or over that many seconds from `second` on."""
+        return Cooling(int(step), length, self.shape, self.end_factor, self.stop, values, second)
 
     def _seconds(self, max_time: float) -> float:
         size, unit = parse(self.length, allow_time=True)

@@ -1,5 +1,6 @@
 """What happened to the rate, in bounded size: events, and a thinned record of the values."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -47,9 +48,9 @@ _SENTENCES = {
 }
 
 
-def first_value(values: list[float]) -> float:
+def first_value(values: Iterable[float]) -> float:
     """The one that events quote. A rule that is still waiting for its groups has none."""
-    return values[0] if values else 0.0
+    return next(iter(values), 0.0)
 
 
 def sentence(event: Event) -> str:
@@ -59,4 +60,5 @@ def sentence(event: Event) -> str:
         words["s"] = "" if event["waited"] == 1 else "s"
     if event["kind"] == "plan_change":
         words["changes"] = "; ".join(event["changes"])
-    return f"At step {event['step']:.0f} (epoch {event['epoch']}), {_SENTENCES[event['kind']].format(**words)}."
+    what = _SENTENCES.get(event["kind"], "there was an event of kind {kind!r}")  # From a later release.
+    return f"At step {event['step']:.0f} (epoch {event['epoch']}), {what.format(**words)}."

@@ -4,17 +4,18 @@ import math
 from dataclasses import dataclass
 
 from lightning_lr.schedules import checks
+from lightning_lr.schedules.choices import Mode, ThresholdMode
 from lightning_lr.schedules.value import Value
 
 
 @dataclass
-class PlateauProgress:
+class Readings:
+    """What a plateau rule remembers of its metric."""
+
     best: float | None = None
-    waited: int = 0
-    resting: int = 0
-    readings: int = 0
-    scale: float = 1.0  # The product of all cuts.
-    scale_in_use: float = 1.0  # It lags behind `scale` while a value is held through an epoch.
+    num_bad_readings: int = 0
+    cooldown_counter: int = 0
+    count: int = 0
 
 
 class Plateau(Value):
@@ -24,10 +25,10 @@ class Plateau(Value):
         monitor: The logged metric to read after each validation.
         mode: "min" or "max": the direction that counts as better.
         factor: What each cut multiplies the rate by.
-        patience: How many readings without improvement are borne. The next one cuts.
+        patience: Number of validations with no improvement to allow before the rate is reduced.
         threshold: How much better a reading must be to count.
         threshold_mode: "rel" for a share of the best reading's size, or "abs".
-        cooldown: How many readings after a cut do not count against patience.
+        cooldown: Number of validations after a cut that do not count against patience.
         min_lr: No cut takes a rate below this.
         strict: Whether a monitor that is not logged is an error, rather than a warning.
     """
@@ -36,11 +37,11 @@ class Plateau(Value):
         self,
         monitor: str = "val_loss",
         *,
-        mode: str = "min",
+        mode: Mode = "min",
         factor: float = 0.1,
         patience: int = 10,
         threshold: float = 1e-4,
-        threshold_mode: str = "rel",
+        threshold_mode: ThresholdMode = "rel",
         cooldown: int = 0,
         min_lr: float = 0.0,
         strict: bool = True,
@@ -48,13 +49,13 @@ class Plateau(Value):
         if not isinstance(monitor, str) or not monitor.strip():
             raise ValueError(f'monitor={checks.brief(monitor)} is not valid: name a metric, such as "val_loss".')
         self.monitor = monitor
-        self.mode = checks.choice("mode", mode, ("min", "max"))
+        self.mode = checks.choice("mode", mode, Mode)
         self.factor = checks.number("factor", factor, above=0, at_most=1)
         if self.factor == 1:
             raise ValueError("factor=1 would never lower the rate: give a number below 1, such as 0.5.")
         self.patience = checks.whole_number("patience", patience)
         self.threshold = checks.number("threshold", threshold)
-        self.threshold_mode = checks.choice("threshold_mode", threshold_mode, ("rel", "abs"))
+        self.threshold_mode = checks.choice("threshold_mode", threshold_mode, ThresholdMode)
         self.cooldown = checks.whole_number("cooldown", cooldown)
         self.min_lr = checks.number("min_lr", min_lr)
         self.strict = checks.flag("strict", strict)
@@ -65,23 +66,25 @@ class Plateau(Value):
         margin = self.threshold * (abs(best) if self.threshold_mode == "rel" else 1)
         return metric < best - margin if self.mode == "min" else metric > best + margin
 
-    def _read(self, metric: float, progress: PlateauProgress) -> int:
-        """Count one reading. Where a cut is due, return how many were waited, and otherwise 0."""
-        progress.readings += 1
-        if self._improves(metric, progress.best):
-            progress.best, progress.waited = metric, 0
-        elif not progress.resting:
-            progress.waited += 1
-        progress.resting = max(progress.resting - 1, 0)
-        waited = progress.waited
-        if waited <= self.patience:
+    def _count(self, metric: float, readings: Readings) -> int:
+        """Where this reading makes a cut due, how many bad ones there were in a row. Otherwise 0."""
+        readings.count += 1
+        if self._improves(metric, readings.best):
+            readings.best, readings.num_bad_readings = metric, 0
+        elif not readings.cooldown_counter:
+            readings.num_bad_readings += 1
+        readings.cooldown_counter = max(readings.cooldown_counter - 1, 0)
+        num_bad_readings = readings.num_bad_readings
+        if num_bad_readings <= self.patience:
             return 0
-        progress.waited, progress.resting = 0, self.cooldown
-        return waited
+        readings.num_bad_readings, readings.cooldown_counter = 0, self.cooldown
+        return num_bad_readings
 
-    def _reduced(self, values: list[float], scale: float) -> list[float]:
+    @property
+    def _has_floor(self) -> bool:
+        return self.min_lr > 0
+
+    def _reduced(self, values: list[float], scale: float, peaks: list[float]) -> list[float]:
         floor = self.min_lr
-        if not floor:
-            return [value * scale for value in values]
         # The floor limits cuts. It does not lift a curve that is lower by itself.
-        return [max(value * scale, min(value, floor)) for value in values]
+        return [value * scale if value * scale > floor else min(value, floor) for value in values]

@@ -1,138 +1,125 @@
 """Continuing from saved state, under the same plan or another."""
 
 import math
-from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
-from lightning_lr.control.controller import Controller, Plan
-from lightning_lr.control.plateau import Plateau, PlateauProgress
-from lightning_lr.control.state import Group, State
+from lightning_lr.control.adjustments.smoothing import Smoothing
+from lightning_lr.control.controller import Controller
+from lightning_lr.control.plan import Group, Place, Plan
+from lightning_lr.control.plateau import Plateau, Readings
+from lightning_lr.control.progress import Progress
+from lightning_lr.control.state import SavedRule, State
 from lightning_lr.schedules.base import Schedule, resolve
-from lightning_lr.schedules.run import Run, Span, UnknownLengthError
+from lightning_lr.schedules.checks import options_of
+from lightning_lr.schedules.choices import OnChange
+from lightning_lr.schedules.run import Run, Span
 from lightning_lr.schedules.value import describe_form
 
-ON_CHANGE = ("follow", "smooth", "keep")
-_PEAKS_NAMED = 3
+_GROUPS_NAMED = 3
 
 
-def needs(schedule: Schedule, run: Run) -> bool:
-    """Whether the schedule asks for something that `run` does not know."""
-    try:
-        schedule._curve(Span.of(run))
-    except UnknownLengthError:
-        return True
-    return False
-
-
-def needs_total(plan: Plan) -> bool:
-    return needs(plan.schedule, replace(plan.run, total_steps=None, total_epochs=None))
-
-
-def resume(plan: Plan, groups: list[Group], saved: State, on_change: str) -> tuple[Controller, str | None]:
+def resume(plan: Plan, groups: list[Group], saved: SavedRule, on_change: str) -> tuple[Controller, str | None]:
     """The controller that continues `saved`, and a warning where the launched `plan` or `groups` differ."""
-    before = {group.place: group for group in saved.groups}
-    new_peaks = {
-        group.place: group for group in groups if group.place in before and not _same_peak(group, before[group.place])
-    }
-    launched = plan.new_state(saved.hyperparameter, groups)
-    curve_changes = _curve_changes(plan, launched, saved) + _peak_changes(new_peaks, before)
-    changes = curve_changes + _plateau_changes(launched, saved)
+    before = {group.place: group for group in saved.state.groups}
+    new_peaks = {g.place: g for g in groups if g.place in before and not _same_peak(g, before[g.place])}
+    curve_changes = _curve_changes(plan, saved) + _peak_changes(new_peaks, before)
+    changes = curve_changes + _plateau_changes(plan, saved)
 
-    state = deepcopy(replace(saved, groups=[before.get(group.place, group) for group in groups]))
+    launched_run = plan.run
+    state = replace(saved.state, groups=[before.get(group.place, group) for group in groups])
     if changes and on_change == "keep":
-        plan = _saved_plan(plan, launched, saved)
+        plan = _saved_plan(plan, saved)
     else:
-        _follow(state, launched, saved, new_peaks)
+        state.groups = [new_peaks.get(group.place, group) for group in state.groups]
+        _follow_plateau(state, plan, saved)
         if curve_changes:
-            state.smooth_since = None
-            state.kept_warmup = _warmup_to_keep(plan, saved)
+            state.smoothing, state.kept_warmup = None, _warmup_to_keep(plan, saved)
     controller = Controller(plan, state)
     if not changes or not state.groups:
         return controller, None
 
     if on_change == "smooth" and state.cooling is None:
-        _smooth(controller, saved)
-    shown = next((i for i, group in enumerate(state.groups) if group.place in new_peaks), 0)
-    old, new = before.get(state.groups[shown].place), controller.values()[shown]
-    was = new if old is None else old.value
-    state.record("plan_change", changes=changes, on_change=on_change, before=was, after=new)
+        state.smoothing = _smoothing(controller, saved) or state.smoothing
+    shown = next((index for index, group in enumerate(state.groups) if group.place in new_peaks), 0)
+    new = controller.values()[shown]
+    old = saved.values.get(state.groups[shown].place, new)
+    state.record("plan_change", changes=changes, on_change=on_change, before=old, after=new)
     return controller, (
-        f"The plan differs from the one saved at step {saved.step:.0f}: {'; '.join(changes)}. With "
-        f"on_change={on_change!r}, {state.groups[shown].name} was {was:.4g} and is now {new:.4g}."
-        f"{_outlook(controller, launched.run, on_change)}"
+        f"The plan differs from the one saved at step {state.progress.step:.0f}: {'; '.join(changes)}. With "
+        f"on_change={on_change!r}, {state.groups[shown].name} was {old:.4g} and is now {new:.4g}."
+        f"{_outlook(controller, launched_run, on_change)}"
     )
 
 
-def _warmup_to_keep(plan: Plan, saved: State) -> float | None:
-    if not saved.warmed_up:
+def _warmup_to_keep(plan: Plan, saved: SavedRule) -> float | None:
+    if not saved.state.warmed_up:
         return None
     old, new, ticks = saved.run, plan.run, saved.warmup
     if old.interval != new.interval:
         if not old.epoch_sizes:
-            return min(ticks, saved.step if new.interval == "step" else saved.epoch)
+            return min(ticks, saved.state.progress.tick(new.interval))
         ticks = int(old.step_at(int(ticks)) if new.interval == "step" else old.epoch_at(int(ticks)))
     return None if resolve(plan.schedule, Span.of(new)).warmup in (0, ticks) else ticks
 
 
 def _same_peak(group: Group, old: Group) -> bool:
+    """A peak that the LR finder set within the fit is not set again, and stands if the code has not changed."""
     # A float32 tensor and a float hold one rate to seven digits.
-    return math.isclose(group.launched, old.launched, rel_tol=1e-7) or math.isclose(group.peak, old.peak, rel_tol=1e-7)
+    unchanged_code = group.peak == group.launched and math.isclose(group.launched, old.launched, rel_tol=1e-7)
+    return unchanged_code or math.isclose(group.peak, old.peak, rel_tol=1e-7)
 
 
-def _curve_changes(plan: Plan, new: State, old: State) -> list[str]:
-    changes = []
-    if new.schedule != old.schedule:
-        changes.append(f"the schedule was {describe_form(old.schedule)} and is {describe_form(new.schedule)}")
-    if new.run.interval != old.run.interval:
-        changes.append(f"the interval was {old.run.interval!r} and is {new.run.interval!r}")
-    elif new.run.total != old.run.total and (changes or _moves_with_total(plan, old)):
-        was, now = ("unknown" if run.total is None else f"{run.total} {run.interval}s" for run in (old.run, new.run))
+def _curve_changes(plan: Plan, saved: SavedRule) -> list[str]:
+    changes, old, new, form = [], saved.run, plan.run, plan.schedule.to_dict()
+    if form != saved.schedule:
+        changes.append(f"the schedule was {describe_form(saved.schedule)} and is {describe_form(form)}")
+    if new.interval != old.interval:
+        changes.append(f"the interval was {old.interval!r} and is {new.interval!r}")
+    elif new.total != old.total and (changes or _moves_with_total(plan, saved)):
+        was, now = ("unknown" if run.total is None else f"{run.total} {run.interval}s" for run in (old, new))
         changes.append(f"the length was {was} and is {now}")
-    if new.run.epoch_sizes != old.run.epoch_sizes and needs(plan.schedule, replace(plan.run, epoch_sizes=())):
-        was, now = (" then ".join(str(size) for _, size in run.epoch_sizes) or "unknown" for run in (old.run, new.run))
+    if new.epoch_sizes != old.epoch_sizes and plan.needs_epoch_sizes:
+        was, now = (" then ".join(str(size) for _, size in run.epoch_sizes) or "unknown" for run in (old, new))
         changes.append(f"the steps per epoch were {was} and are {now}")
     return changes
 
 
-def _moves_with_total(plan: Plan, old: State) -> bool:
-    if old.smooth_since is not None or needs_total(plan):
+def _moves_with_total(plan: Plan, saved: SavedRule) -> bool:
+    if saved.state.smoothing is not None or plan.needs_total:
         return True
     # A user's function may do without the total, and still use it where it is given.
-    curves = [plan.schedule._curve(Span.of(run)) for run in (old.run, plan.run)]
-    return curves[0].at(old.tick, 1.0) != curves[1].at(old.tick, 1.0)
+    old, new = (plan.schedule._curve(Span.of(run)).at(saved.tick, 1.0) for run in (saved.run, plan.run))
+    return old != new
 
 
-def _peak_changes(new_peaks: dict[tuple[int, int], Group], before: dict[tuple[int, int], Group]) -> list[str]:
+def _peak_changes(new_peaks: dict[Place, Group], before: dict[Place, Group]) -> list[str]:
     named = [f"the peak of {g.name} was {before[g.place].peak:.7g} and is {g.peak:.7g}" for g in new_peaks.values()]
-    more = len(named) - _PEAKS_NAMED
-    return named[:_PEAKS_NAMED] + ([f"{more} more peaks differ"] if more > 0 else [])
+    more = len(named) - _GROUPS_NAMED
+    return named[:_GROUPS_NAMED] + ([f"{more} more peaks differ"] if more > 0 else [])
 
 
-def _plateau_changes(new: State, old: State) -> list[str]:
-    if new.plateau == old.plateau:
+def _plateau_changes(plan: Plan, saved: SavedRule) -> list[str]:
+    form = plan.plateau and plan.plateau.to_dict()
+    if form == saved.plateau:
         return []
-    return [f"the plateau rule was {describe_form(old.plateau)} and is {describe_form(new.plateau)}"]
+    return [f"the plateau rule was {describe_form(saved.plateau)} and is {describe_form(form)}"]
 
 
-def _saved_plan(plan: Plan, launched: State, saved: State) -> Plan:
+def _saved_plan(plan: Plan, saved: SavedRule) -> Plan:
     try:
-        schedule = plan.schedule if launched.schedule == saved.schedule else Schedule.from_dict(saved.schedule)
+        schedule = plan.schedule if plan.schedule.to_dict() == saved.schedule else Schedule.from_dict(saved.schedule)
         plateau = None if saved.plateau is None else Plateau.from_dict(saved.plateau)
     except (TypeError, ValueError) as error:
         raise ValueError(f'on_change="keep" cannot rebuild the saved plan, so use "follow". {error}') from error
     return Plan(schedule, plateau, saved.run)
 
 
-def _follow(state: State, launched: State, saved: State, new_peaks: dict[tuple[int, int], Group]) -> None:
-    state.schedule, state.plateau, state.run = launched.schedule, launched.plateau, launched.run
-    for group in state.groups:
-        if group.place in new_peaks:
-            group.launched, group.peak = new_peaks[group.place].launched, new_peaks[group.place].peak
-    if launched.plateau is None:
-        state.plateau_progress = PlateauProgress()
-    elif saved.plateau is not None and goal_of(launched.plateau) != goal_of(saved.plateau):
-        state.plateau_progress = replace(state.plateau_progress, best=None, waited=0, readings=0)
+def _follow_plateau(state: State, plan: Plan, saved: SavedRule) -> None:
+    if plan.plateau is None:
+        state.readings, state.cuts = Readings(), None
+    elif saved.plateau is not None and goal_of(plan.plateau.to_dict()) != goal_of(saved.plateau):
+        state.readings = Readings(cooldown_counter=state.readings.cooldown_counter)
 
 
 def goal_of(plateau: dict[str, Any] | None) -> tuple[object, object]:
@@ -141,42 +128,38 @@ def goal_of(plateau: dict[str, Any] | None) -> tuple[object, object]:
     return arguments.get("monitor"), arguments.get("mode")
 
 
-def _smooth(controller: Controller, saved: State) -> None:
-    state, tick = controller.state, controller.state.tick
-    before = {group.place: group for group in saved.groups}
-    pairs = zip(state.groups, controller.values(), strict=True)
-    if all(math.isclose(before[g.place].value, value, rel_tol=1e-12) for g, value in pairs if g.place in before):
-        if not _has_decayed(saved) or controller.curve.length == saved.length:
-            return
-    end = controller.smoothing_end(tick)
+def _smoothing(controller: Controller, saved: SavedRule) -> Smoothing | None:
+    state, baseline, tick = controller.state, controller.baseline, controller.tick
+    pairs = zip(baseline.places, controller.values(), strict=True)
+    no_jump = all(math.isclose(saved.values.get(place, value), value, rel_tol=1e-12) for place, value in pairs)
+    if no_jump and (not _has_decayed(saved) or baseline.curve.length == saved.length):
+        return None
+    warming_up = state.group_warmups.shares(tick) if state.group_warmups else {}
+    # Cuts that the new plan drops become part of the starting value.
+    values = saved.values if controller.plan.plateau is None else saved.uncut_values
+    smoothing = Smoothing(tick, {place: value for place, value in values.items() if place not in warming_up})
+    end = smoothing.end(baseline)
     if _has_decayed(saved) or end is None or end <= tick:
         cause = "the saved run had already decayed to its end" if _has_decayed(saved) else "no end lies ahead"
         raise ValueError(
             f'on_change="smooth" leads from the current value to the new plan\'s end, but {cause}. '
             'Use on_change="follow" to take up the new plan where the run stands.'
         )
-    state.smooth_since = tick
-    for group in state.groups:
-        old = before.get(group.place)
-        own_warmup = tick < group.joined + group.join_warmup
-        if old is None or own_warmup:
-            group.smooth_from = None
-        else:  # Cuts that the new plan drops become part of the starting value.
-            group.smooth_from = old.value if state.plateau is None else old.curve_value
+    return smoothing
 
 
-def _has_decayed(saved: State) -> bool:
+def _has_decayed(saved: SavedRule) -> bool:
     ended = saved.length is not None and saved.tick >= saved.length
-    return ended and any(group.curve_value != group.peak for group in saved.groups)
+    return ended and any(saved.uncut_values[group.place] != group.peak for group in saved.state.groups)
 
 
 def _outlook(controller: Controller, launched: Run, on_change: str) -> str:
-    state, end = controller.state, controller.curve.length
-    unit = state.run.interval
+    state, end, unit = controller.state, controller.baseline.curve.length, controller.baseline.interval
     if state.cooling is not None:
         return " The cooldown goes on from the value in use."
     if on_change == "keep" and end is not None and (launched.total is None or end < launched.total):
-        return f" The saved plan ends at {unit} {end:.0f}, and holds {controller.values_at(end)[0]:.4g} from there."
+        last = controller.values(Progress.at_tick(end))[0]
+        return f" The saved plan ends at {unit} {end:.0f}, and holds {last:.4g} from there."
     held = f" The warmup has ended and keeps its {state.kept_warmup:.0f} {unit}s." if state.kept_warmup else ""
-    others = " or ".join(repr(other) for other in ON_CHANGE if other != on_change)
+    others = " or ".join(repr(other) for other in options_of(OnChange) if other != on_change)
     return f"{held} The other choices are {others}."

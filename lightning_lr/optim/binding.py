@@ -9,33 +9,39 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_lr.control.state import Group
+from lightning_lr.control.plan import Group
 from lightning_lr.optim.slots import Slot
 from lightning_lr.schedules import checks
 
 GroupSelection = int | str | list[int | str] | None
 
 
-def tidy_selection(groups: Any) -> tuple[int | str, ...] | None:
+def normalize_selection(groups: Any) -> tuple[int | str, ...] | None:
     if groups is None:
         return None
     listed = [groups] if isinstance(groups, int | str) else checks.items("groups", groups, '["head", 2]')
     return tuple(item if isinstance(item, str) else checks.whole_number("groups", item) for item in listed)
 
 
-def tidy_hyperparameter(name: object) -> str:
+def normalize_hyperparameter(name: object) -> str:
     if not isinstance(name, str) or not name.strip():
         raise ValueError(f'hyperparameter={checks.brief(name)} is not valid: name a key, such as "momentum".')
     return name.strip()
 
 
 class Binding:
+    """It reads each group's peak when it adopts the group: those that exist now, and later ones when asked.
+
+    `is_anothers` tells the later ones that it must leave alone.
+    """
+
     def __init__(
         self,
         optimizers: Sequence[Optimizer],
         hyperparameter: str = "lr",
         only_optimizer: int | None = None,
         selection: tuple[int | str, ...] | None = None,
+        is_anothers: Callable[[dict[str, Any]], bool] | None = None,
     ) -> None:
         if only_optimizer is not None and only_optimizer >= len(optimizers):
             raise ValueError(f"optimizer={only_optimizer} does not exist: there are {len(optimizers)}, counted from 0.")
@@ -44,40 +50,51 @@ class Binding:
         self.slots: list[Slot] = []
         self.names: list[str] = []
         self.written: list[float] = []
-        self._seen = [0] * len(optimizers)
+        self._adopted = [0] * len(optimizers)  # How many of each optimizer's groups have been looked at.
+        self._slots_by_group: dict[int, tuple[dict[str, Any], Slot]] = {}
         self._tensors: list[Tensor] = []
         self._versions: list[int] = []
-        self.simple = False  # All groups of one optimizer, each with a plain float under one key.
+        # Set where the slots are all groups of one optimizer, each a float under one key. Hundreds of groups
+        # would cost several times as much through their slots.
+        self._whole_optimizer: Optimizer | None = None
+        self._value_of = itemgetter(hyperparameter)
+        self._is_anothers: Callable[[dict[str, Any]], bool] | None = None
+        self.adopt_new_groups()
+        self._is_anothers = is_anothers
+
+    def read_again(self) -> None:
+        """Take up what other code has done to the groups, before anything was written or loaded."""
+        self.slots, self._adopted = [], [0] * len(self.optimizers)
+        self.adopt_new_groups()
 
     def has_new_groups(self) -> bool:
         for number in self.chosen:
-            if len(self.optimizers[number].param_groups) != self._seen[number]:
+            if len(self.optimizers[number].param_groups) != self._adopted[number]:
                 return True
         return False
 
-    def adopt_new_groups(self, skip: Callable[[dict[str, Any]], bool] | None = None) -> list[Slot]:
+    def adopt_new_groups(self) -> list[Slot]:
         new = []
         for number in self.chosen:
             optimizer = self.optimizers[number]
-            groups = optimizer.param_groups
-            if len(groups) < self._seen[number]:
+            if len(optimizer.param_groups) < self._adopted[number]:
                 raise ValueError(
                     "A parameter group was removed from a scheduled optimizer, so the others can no longer "
                     "be told apart. Freeze its parameters instead."
                 )
-            new += [
-                Slot(optimizer, (number, index), self.hyperparameter)
-                for index in range(self._seen[number], len(groups))
-                if self._selects(index, groups[index]) and not (skip and skip(groups[index]))
-            ]
-            self._seen[number] = len(groups)
+            for index, group in list(enumerate(optimizer.param_groups))[self._adopted[number] :]:
+                _, earlier = self._slots_by_group.get(id(group), (None, None))
+                if self._selects(index, group) and (earlier or not (self._is_anothers and self._is_anothers(group))):
+                    new.append(Slot(optimizer, (number, index), self.hyperparameter, earlier))
+                    self._slots_by_group[id(group)] = group, new[-1]  # Holding the dict keeps its id taken.
+            self._adopted[number] = len(optimizer.param_groups)
         self._unshare(new)
         self.slots += new
         self.names = self._names()
         self._tensors = [slot.tensor for slot in self.slots if slot.tensor is not None]
         plain = not self._tensors and all(slot.position is None for slot in self.slots)
-        self.simple = plain and len(self.chosen) == 1 and len(self.slots) == self._seen[self.chosen[0]]
-        self._only, self._get = self.optimizers[self.chosen[0]], itemgetter(self.hyperparameter)
+        whole = plain and len(self.chosen) == 1 and len(self.slots) == self._adopted[self.chosen[0]]
+        self._whole_optimizer = self.optimizers[self.chosen[0]] if whole else None
         return new
 
     def _selects(self, index: int, group: dict[str, Any]) -> bool:
@@ -100,7 +117,7 @@ class Binding:
             holders[shared] -= 1
 
     def _names(self) -> list[str]:
-        if len(self.optimizers) == 1 and self._seen[0] == 1:
+        if len(self.optimizers) == 1 and self._adopted[0] == 1:
             return [self.hyperparameter] * len(self.slots)
         labels = {number: group_labels(self.optimizers[number]) for number in self.chosen}
         several = len(self.optimizers) > 1
@@ -122,16 +139,16 @@ class Binding:
             f"{checks.suggestion(missing[0], known)}"
         )
 
-    def records(self, since: int = 0) -> list[Group]:
-        """The controller's record of each slot from that one on."""
-        pairs = zip(self.slots[since:], self.names[since:], strict=True)
-        return [Group(*slot.place, name, slot.launched * slot.scale, slot.base * slot.scale) for slot, name in pairs]
+    def groups(self) -> list[Group]:
+        """The controller's record of each slot."""
+        pairs = zip(self.slots, self.names, strict=True)
+        return [Group(slot.place, name, slot.launched * slot.scale, slot.peak * slot.scale) for slot, name in pairs]
 
     def write(self, values: list[float]) -> None:
         self.written = values
-        if self.simple:
+        if self._whole_optimizer is not None:
             key = self.hyperparameter
-            for group, value in zip(self._only.param_groups, values):  # noqa: B905 (a group may just have joined)
+            for group, value in zip(self._whole_optimizer.param_groups, values):  # noqa: B905 (one may have joined)
                 group[key] = value
             return
         for slot, value in zip(self.slots, values, strict=True):
@@ -150,7 +167,8 @@ class Binding:
 
     def overwritten(self) -> list[int]:
         """Which slots no longer hold what was last written."""
-        if self.simple and list(map(self._get, self._only.param_groups)) == self.written:
+        whole = self._whole_optimizer
+        if whole is not None and list(map(self._value_of, whole.param_groups)) == self.written:
             return []
         versions = iter(self._versions)
         return [

@@ -6,13 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.utils.weak import WeakIdKeyDictionary
 
+from lightning_lr.control.plan import Place
 from lightning_lr.schedules import checks
 
-# For each optimizer and each tensor rate, the values left in it and the peaks they came from. One that is
-# used for a second run would otherwise pass its decayed value off as the peak.
-_LEFT_BEHIND: Any = WeakIdKeyDictionary()
+# Set on an optimizer, or on a tensor rate, when a run ends. Used again, either would otherwise pass its decayed
+# value off as the peak. It holds plain values, since a tensor's attributes are saved with it.
+_LEFT_BEHIND = "_lightning_lr_left_behind"
+
+Sighting = tuple[float, float | None, float]
+"""A group's value and `initial_lr` at some moment, and the peak that they stood for."""
 
 
 def locate(group: dict[str, Any], hyperparameter: str) -> tuple[str, int | None]:
@@ -49,12 +52,14 @@ def _is_number(value: object) -> bool:
 class Slot:
     """It looks its group up on every use, because loading an optimizer's state replaces the dicts."""
 
-    def __init__(self, optimizer: Optimizer, place: tuple[int, int], hyperparameter: str) -> None:
+    def __init__(self, optimizer: Optimizer, place: Place, hyperparameter: str, earlier: "Slot | None" = None) -> None:
         self.optimizer, self.place, self.index = optimizer, place, place[1]
         self.key, self.position = locate(self.group, hyperparameter)
-        self.address = (self.index, self.key, self.position)
+        self.address = (place, self.key, self.position)
         self.tensor: Tensor | None = self.held() if isinstance(self.held(), Tensor) else None
-        self.launched = self.base = self.unscheduled()
+        self.peak = self._find_peak(earlier.first_sighting if earlier else self._left_behind.get(self._mark))
+        self.launched: float = earlier.launched if earlier else self.peak
+        self.first_sighting: Sighting = self._sighting()
         scale = self.group.get("lr_scale", 1.0) if self.key == "lr" else 1.0
         self.scale = checks.number(f"the lr_scale of group {self.index}", scale)
 
@@ -74,22 +79,47 @@ class Slot:
             return value
         return (*old[: self.position], value, *old[self.position + 1 :])
 
-    def unscheduled(self) -> float:
-        """The value in the group, or its peak where an earlier run left that value there."""
-        value = checks.number(f"the {self.key} of group {self.index}", self.held())
-        left, peak = _LEFT_BEHIND.get(self._owner, {}).get(self._owner_key, (None, value))
-        return float(peak) if left == value else value
+    def value(self) -> float:
+        return checks.number(f"the {self.key} of group {self.index}", self.held())
+
+    def _initial_lr(self) -> float | None:
+        """The rate that a scheduler found here. One-cycle keeps its peak apart."""
+        group = self.group
+        if self.key != "lr" or "initial_lr" not in group:
+            return None
+        return checks.number("initial_lr", group["max_lr" if {"max_lr", "min_lr"} <= group.keys() else "initial_lr"])
+
+    def _find_peak(self, seen: Sighting | None) -> float:
+        """The value that the user's code gave the group, whatever a scheduler or an earlier run did to it since."""
+        value, initial = self.value(), self._initial_lr()
+        if initial is not None and (seen is None or initial != seen[1]):
+            value = initial
+        return seen[2] if seen is not None and value == seen[0] else value
+
+    def _sighting(self) -> Sighting:
+        return self.value(), self._initial_lr(), self.peak
 
     def leave(self) -> None:
-        _LEFT_BEHIND.setdefault(self._owner, {})[self._owner_key] = (float(self.held()), self.base)
+        """Note on the optimizer which peak its present value stands for."""
+        setattr(self._owner, _LEFT_BEHIND, self._left_behind | {self._mark: self._sighting()})
+
+    def set_initial_lr(self) -> None:
+        """Keep the peak where torch's schedulers do, for a run whose end is never told."""
+        self._left_behind.pop(self._mark, None)
+        if self.key == "lr":
+            self.group["initial_lr"] = self.peak
 
     @property
     def _owner(self) -> object:
         return self.optimizer if self.tensor is None else self.tensor
 
     @property
-    def _owner_key(self) -> object:
-        return self.address if self.tensor is None else None
+    def _left_behind(self) -> dict[object, Sighting]:
+        return getattr(self._owner, _LEFT_BEHIND, {})
+
+    @property
+    def _mark(self) -> object:
+        return (self.index, self.key, self.position) if self.tensor is None else None
 
     def unshare(self, shared: bool) -> None:
         """Groups made from one default all hold one tensor. Leave the first with it; copy it for the rest."""
@@ -100,7 +130,7 @@ class Slot:
         default = defaults.get(self.key)
         parts = default if isinstance(default, tuple | list) else [default]
         if any(part is tensor for part in parts):
-            defaults[self.key] = self._within(default, torch.full_like(tensor, self.launched))
+            defaults[self.key] = self._within(default, torch.full_like(tensor, self.peak))
         if shared:
-            self.tensor = torch.full_like(tensor, self.launched)
+            self.tensor = tensor.clone()
             self.put(self.tensor)

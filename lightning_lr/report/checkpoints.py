@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from lightning_lr.trainer import saved
+from lightning_lr.trainer.checkpoint import states_in
 
 
 def read_states(given: str | Path) -> dict[str, Any]:
@@ -24,7 +24,7 @@ def read_states(given: str | Path) -> dict[str, Any]:
     if not path.is_file():
         raise FileNotFoundError(f"There is no file {given}: check the path.")
     checkpoint = _load(path)
-    states = saved.states_in(checkpoint) if isinstance(checkpoint, dict) else {}
+    states = states_in(checkpoint) if isinstance(checkpoint, dict) else {}
     if not states:
         raise ValueError(f"{given} holds no lightning_lr state: it was saved without a schedule, or as weights only.")
     return states

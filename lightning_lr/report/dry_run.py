@@ -9,27 +9,35 @@ from collections.abc import Iterator, Sized
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import LightningDataModule, LightningModule, Trainer
+from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.callbacks import (
+    BaseFinetuning,
+    BatchSizeFinder,
+    GradientAccumulationScheduler,
+    LearningRateFinder,
+    StochasticWeightAveraging,
+    Timer,
+)
+from lightning.pytorch.strategies import ModelParallelStrategy
+from lightning.pytorch.utilities import CombinedLoader
 from lightning.pytorch.utilities.seed import isolate_rng
 
 from lightning_lr.report.preview import Preview, unknowns_of
 from lightning_lr.report.track import Track
 from lightning_lr.schedules import checks
-from lightning_lr.trainer import internals, neighbours, run_length, watchdog
-from lightning_lr.trainer.callback import schedule_callbacks
+from lightning_lr.trainer import diagnostics, internals, other_callbacks, run_length
+from lightning_lr.trainer.callback import ScheduleCallback
+from lightning_lr.trainer.claims import requests_in
+from lightning_lr.trainer.coordinator import Coordinator
+from lightning_lr.trainer.messages import Warner
+from lightning_lr.trainer.other_callbacks import is_a
 
-_SHAPE_THE_PLAN = (
-    "ScheduleCallback",
-    "GradientAccumulationScheduler",
-    "Timer",
-    "StochasticWeightAveraging",
-    "BaseFinetuning",
-)
+_SHAPE_THE_PLAN = (GradientAccumulationScheduler, Timer, StochasticWeightAveraging, BaseFinetuning)
 _DECIDED_IN_THE_RUN = {
-    "StochasticWeightAveraging": "the rates after StochasticWeightAveraging takes over.",
-    "BaseFinetuning": "groups that fine-tuning adds later.",
-    "LearningRateFinder": "the peak that LearningRateFinder will choose.",
-    "BatchSizeFinder": "the length after BatchSizeFinder has chosen a batch size.",
+    StochasticWeightAveraging: "the rates after StochasticWeightAveraging takes over.",
+    BaseFinetuning: "groups that fine-tuning adds later.",
+    LearningRateFinder: "the peak that LearningRateFinder will choose.",
+    BatchSizeFinder: "the length after BatchSizeFinder has chosen a batch size.",
 }
 _PREFIX = "lightning_lr: "
 
@@ -45,14 +53,25 @@ def preview(
     """What `trainer.fit` would do to every scheduled value, given the same arguments.
 
     It trains nothing, reads no batch and changes none of its arguments. It copies the model once.
+
+    Args:
+        trainer: The Trainer, with its limits and callbacks.
+        model: The LightningModule.
+        train_dataloaders: As for `fit`. Only their length is asked for.
+        val_dataloaders: Accepted as `fit` accepts them, and not used.
+        datamodule: As for `fit`.
+        ckpt_path: Preview a resume from this checkpoint.
+
+    Returns:
+        The planned values, to print, save or read.
     """
-    if neighbours.is_a(train_dataloaders, "LightningDataModule"):
+    if is_a(train_dataloaders, LightningDataModule):
         train_dataloaders, datamodule = None, train_dataloaders
     model, datamodule = copy.deepcopy(model), copy.copy(datamodule)
     for source in (model, datamodule):
         if source is not None and train_dataloaders is None:
             _spare_its_loader(source)
-    if neighbours.is_a(trainer.strategy, "ModelParallelStrategy") and any(True for _ in model.parameters()):
+    if is_a(trainer.strategy, ModelParallelStrategy) and any(True for _ in model.parameters()):
         model.configure_model = lambda: None  # type: ignore[method-assign]  # Sharding needs the other processes.
     with _quiet(), isolate_rng(), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -64,7 +83,7 @@ def preview(
             raise ValueError("This fit would train no step: check the Trainer's limits and the loader's length.")
     ours = [str(warning.message) for warning in caught if str(warning.message).startswith(_PREFIX)]
     result.warnings = [message.removeprefix(_PREFIX) for message in ours]
-    result.unknowns += [what for name, what in _DECIDED_IN_THE_RUN.items() if neighbours.find(trainer, name)]
+    result.unknowns += [what for cls, what in _DECIDED_IN_THE_RUN.items() if other_callbacks.find(trainer, cls)]
     for message in result.warnings:
         checks.warn(message)
     return result
@@ -77,16 +96,13 @@ class _Planned(Exception):
 
 def _plan(trainer: Trainer) -> Preview:
     result = Preview([], [], [])
-    for callback in schedule_callbacks(trainer):
-        if (fit := callback._fit) is None:
-            continue
-        fit.plan(callback._state_to_continue(fit))
-        controller, run = fit.controller, fit.controller.plan.run
-        limits = run_length.measure(trainer, run.interval, None, run.epoch_sizes, controller.state.epoch)
-        if limits.total is not None and fit.rule.cooldown is None and controller.state.cooling is None:
-            watchdog.check_end(controller, limits.total, fit.warn)
+    for rule in Coordinator.of(trainer).plan().rules:
+        controller, run = rule.engine.controller, rule.engine.controller.plan.run
+        limits = run_length.measure(trainer, run.interval, None, run.epoch_sizes, controller.state.progress.epoch)
+        if limits.total is not None and rule.rule.cooldown is None and controller.state.cooling is None:
+            diagnostics.check_length(controller, limits.total, Warner(trainer))
         result._tracks.append(Track(controller, run.end if limits.end is None else limits.end))
-        result.unknowns += unknowns_of(fit.rule, controller)
+        result.unknowns += unknowns_of(rule.rule, controller)
     if not result._tracks:
         raise ValueError("There is nothing to preview: neither the Trainer nor the module has a schedule.")
     return result
@@ -94,13 +110,12 @@ def _plan(trainer: Trainer) -> Preview:
 
 def _stand_in(real: Trainer) -> Any:
     """A Trainer with the real one's limits, which splits its data as if the other processes were there."""
-    base = next(cls for cls in reversed(type(real).__mro__) if cls.__name__ == "Trainer")
+    base = next(cls for cls in other_callbacks.under_both_names(Trainer) if isinstance(real, cls))
     package: Any = importlib.import_module(base.__module__.removesuffix(".trainer.trainer"))
 
     class Probe(package.Callback):  # type: ignore[misc]
         def setup(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
-            kept = [c for c in neighbours.callbacks_of(trainer) if neighbours.is_a(c, *_SHAPE_THE_PLAN)]
-            neighbours.set_callbacks(trainer, [self, *kept])
+            other_callbacks.set_callbacks(trainer, [self, *_shaping_the_plan(trainer)])
 
         def on_train_start(self, trainer: Trainer, *args: Any) -> None:
             raise _Planned(_plan(trainer))
@@ -119,12 +134,12 @@ def _stand_in(real: Trainer) -> Any:
         num_devices, num_nodes, world_size = real.num_devices, real.num_nodes, real.num_devices * real.num_nodes
         distributed_sampler_kwargs = {"num_replicas": internals.data_parallel_size(real), "rank": 0}  # noqa: RUF012
 
-    kept = [c for c in neighbours.callbacks_of(real) if neighbours.is_a(c, *_SHAPE_THE_PLAN)]
-    scheduled = neighbours.find(real, "GradientAccumulationScheduler") is not None
+    from_module = [callback for callback, request in requests_in(real) if request.origin in ("mixin", "helper")]
+    scheduled = other_callbacks.find(real, GradientAccumulationScheduler) is not None
     stand_in = StandIn(
         accelerator="cpu",
         strategy=LengthsOnly(),
-        callbacks=[Probe(), *(copy.deepcopy(c) for c in kept if getattr(c, "_made_by", None) is None)],
+        callbacks=[Probe(), *(copy.deepcopy(c) for c in _shaping_the_plan(real) if c not in from_module)],
         max_epochs=real.max_epochs,
         max_steps=real.max_steps,
         limit_train_batches=real.limit_train_batches,
@@ -136,13 +151,18 @@ def _stand_in(real: Trainer) -> Any:
         enable_progress_bar=False,
         enable_model_summary=False,
     )
-    stand_in.fast_dev_run = neighbours.is_trial(real)
+    stand_in.fast_dev_run = other_callbacks.is_dev_run(real)
     return stand_in
+
+
+def _shaping_the_plan(trainer: Trainer) -> list[Callback]:
+    callbacks = other_callbacks.callbacks_of(trainer)
+    return [c for c in callbacks if isinstance(c, ScheduleCallback) or any(is_a(c, cls) for cls in _SHAPE_THE_PLAN)]
 
 
 def _own_copy(loaders: Any) -> Any:
     """Lightning writes into a `CombinedLoader`."""
-    return copy.copy(loaders) if neighbours.is_a(loaders, "CombinedLoader") else loaders
+    return copy.copy(loaders) if is_a(loaders, CombinedLoader) else loaders
 
 
 def _spare_its_loader(source: Any) -> None:

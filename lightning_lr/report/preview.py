@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from lightning_lr.control.controller import Controller, Plan
-from lightning_lr.control.resume import needs
-from lightning_lr.control.state import Group
+from lightning_lr.control import describe
+from lightning_lr.control.controller import Controller
+from lightning_lr.control.plan import Group, Plan, needs
+from lightning_lr.control.state import State
 from lightning_lr.extras import MissingExtraError
 from lightning_lr.report import drawing, text
 from lightning_lr.report.drawing import Chart, Line
@@ -14,7 +15,6 @@ from lightning_lr.report.track import Track
 from lightning_lr.schedules import checks
 from lightning_lr.schedules.base import Schedule, plain_run
 from lightning_lr.schedules.lengths import MAX_LENGTH
-from lightning_lr.trainer import watchdog
 from lightning_lr.trainer.rule import Rule
 
 MOST_CSV_ROWS = 200_000
@@ -92,7 +92,7 @@ def _describe(track: Track) -> list[str]:
     rows = [["phase", f"first {track.unit}", f"last {track.unit}", f"first value{shown}", "last value"]]
     for name, first, last in _phases(track):
         rows.append([name, f"{first:,}", f"{last:,}", f"{track.at(first)[0]:.4g}", f"{track.at(last)[0]:.4g}"])
-    columns = zip(names, controller.peaks, track.at(max(track.end - 1, track.start)), strict=True)
+    columns = zip(names, controller.baseline.peaks, track.at(max(track.end - 1, track.start)), strict=True)
     groups = [["group", "peak", "last value"], *([name, f"{peak:.4g}", f"{last:.4g}"] for name, peak, last in columns)]
     return [heading, plot, text.table(rows), text.table(groups) if len(names) > 1 else ""]
 
@@ -101,8 +101,8 @@ def _phases(track: Track) -> list[tuple[str, int, int]]:
     controller = track.controller
     if controller.state.cooling is not None:
         return [("cooldown", track.start, track.end - 1)]
-    stretches = controller.stretches(_MOST_PHASES, track.end)
-    clipped = [(name, max(start, track.start), (end or 0) - 1) for name, start, end in stretches]
+    phases = describe.phases(controller.baseline, _MOST_PHASES, track.end)
+    clipped = [(name, max(start, track.start), (end or 0) - 1) for name, start, end in phases]
     return [(name, first, last) for name, first, last in clipped if first <= last]
 
 
@@ -125,9 +125,11 @@ def preview_rule(rule: Rule, total_steps: float | None, steps_per_epoch: float |
         raise ValueError("This schedule counts epochs: give --steps_per_epoch.")
     plan = Plan(rule.schedule, rule.plateau, plain_run(total, steps_per_epoch, rule.interval))
     controller = _on_one_group(plan, rule.hyperparameter, checks.number("peak", peak))
-    idle = watchdog.foreseen_idle_epoch(controller)
+    idle = describe.foreseen_idle_epoch(controller)
     return Preview(
-        [Track(controller, total)], controller.notes + ([idle] if idle else []), unknowns_of(rule, controller)
+        [Track(controller, total)],
+        describe.plan_warnings(controller) + ([idle] if idle else []),
+        unknowns_of(rule, controller),
     )
 
 
@@ -150,10 +152,10 @@ def _in_made_up_run(schedule: Schedule) -> Controller:
     per_epoch = 100 if needs(schedule, plain_run(totals[-1], None)) else None
     for total in totals if needs(schedule, plain_run(None, per_epoch)) else [None]:
         controller = _on_one_group(Plan(schedule, None, plain_run(total, per_epoch)), "share of the peak", 1.0)
-        if not controller.notes and 2 * controller.curve.warmup <= (total or 0):
+        if not describe.plan_warnings(controller) and 2 * controller.baseline.curve.warmup <= (total or 0):
             break
     return controller
 
 
 def _on_one_group(plan: Plan, name: str, peak: float) -> Controller:
-    return Controller(plan, plan.new_state(name, [Group(0, 0, name, peak, peak)]))
+    return Controller(plan, State(name, [Group((0, 0), name, peak, peak)]))

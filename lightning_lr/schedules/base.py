@@ -1,15 +1,26 @@
 """`Schedule`: the warmup, the length and the end level that all schedules share."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar
 
 from lightning_lr.schedules import checks
-from lightning_lr.schedules.curves import PEAK, RISING_SHAPES, Curve, Ended, Formula, Level, WarmedUp, ramp
-from lightning_lr.schedules.lengths import WHOLE_RUN, Length, exceeds, tidy
-from lightning_lr.schedules.run import Run, Span, laying_out, missing_total
+from lightning_lr.schedules.choices import WarmupShape
+from lightning_lr.schedules.curves import (
+    PEAK,
+    Curve,
+    Ended,
+    Formula,
+    InPeak,
+    Level,
+    Scaled,
+    WarmedUp,
+    ramp,
+)
+from lightning_lr.schedules.lengths import WHOLE_RUN, Length, exceeds, normalize
+from lightning_lr.schedules.run import Run, Span, converting_to_steps, missing_total
 from lightning_lr.schedules.value import Value
 
 _MOST_VALUES = 10**7
@@ -39,7 +50,7 @@ class Schedule(Value):
         self,
         *,
         warmup: Length = 0,
-        warmup_shape: str = "linear",
+        warmup_shape: WarmupShape = "linear",
         start_factor: float = 0.0,
         start_value: float | None = None,
         length: Length | None = None,
@@ -49,10 +60,10 @@ class Schedule(Value):
                 f"{type(self).__name__} has no curve. Name a class such as Cosine (in a config, as class_path), "
                 "or define factor(self, step, total) in your own."
             )
-        self.warmup = tidy("warmup", warmup)
-        self.warmup_shape = checks.choice("warmup_shape", warmup_shape, RISING_SHAPES)
+        self.warmup = normalize("warmup", warmup)
+        self.warmup_shape = checks.choice("warmup_shape", warmup_shape, WarmupShape)
         self.start_factor, self.start_value = factor_or_value("start", start_factor, start_value)
-        self.length = None if length is None else tidy("length", length)
+        self.length = None if length is None else normalize("length", length)
         if self.warmup:
             check_geometric("warmup_shape", self.warmup_shape, "start", self._start)
         if self.length is not None and exceeds(self.warmup, self.length):
@@ -78,8 +89,6 @@ class Schedule(Value):
         return [curve.values(step, [peak])[0] for step in range(run.total or 0)]
 
     def __mul__(self, other: "Schedule") -> "Schedule":
-        from lightning_lr.schedules.combinations import Product
-
         if not isinstance(other, Schedule):
             return NotImplemented
         flat = type(self) is Product and self._arguments.keys() == {"schedules"}
@@ -91,7 +100,7 @@ class Schedule(Value):
 
     @property
     def _is_open(self) -> bool:
-        """Whether it takes whatever room it is given."""
+        """Whether it takes whatever part of the run it is given."""
         return self.length == WHOLE_RUN or (self.length is None and not self._ends_by_itself)
 
     @property
@@ -107,18 +116,18 @@ class Schedule(Value):
         if self.warmup and span.warmup is not None:
             warmup, span = span.warmup, replace(span, warmup=None)
         span = span.fitted(self.length)
-        span.note_beyond(f"The end of the warmup ({warmup:g} {span.run.interval}s)", warmup)
+        span.warn_if_beyond_end(f"The end of the warmup ({warmup:g} {span.run.interval}s)", warmup)
         if not self.warmup and self._start != Level(0.0):
-            span.notes.append(
+            span.warnings.append(
                 f"{self!r} has no warmup, so its start_factor or start_value has no effect. Give it warmup=."
             )
         waits = not self._counts_from_zero
         curve = self._body(span.after(warmup) if waits else span, warmup)
         if warmup:
             curve = WarmedUp(ramp(self._start, PEAK, warmup, self.warmup_shape), curve, waits=waits)
-        if self.length is None or isinstance(self, Decay) or curve.length == span.needed_room():
+        if self.length is None or isinstance(self, Decay) or curve.length == span.require_available():
             return curve
-        return Ended(curve, span.needed_room())
+        return Ended(curve, span.require_available())
 
 
 class Decay(Schedule):
@@ -128,6 +137,10 @@ class Decay(Schedule):
         length: When the schedule ends and holds its value, warmup included. By default it fills the run.
         end_factor: Where it ends, as a share of the peak.
         end_value: Where it ends, as an absolute value.
+        warmup: How long the rise to the peak takes: 500, "500 steps", "2ep" or "5%".
+        warmup_shape: "linear", "constant", "cosine" or "exponential".
+        start_factor: Where the warmup starts, as a share of the peak.
+        start_value: Where the warmup starts, as an absolute value.
     """
 
     def __init__(
@@ -136,9 +149,18 @@ class Decay(Schedule):
         length: Length = WHOLE_RUN,
         end_factor: float = 0.0,
         end_value: float | None = None,
-        **shared: Any,
+        warmup: Length = 0,
+        warmup_shape: WarmupShape = "linear",
+        start_factor: float = 0.0,
+        start_value: float | None = None,
     ) -> None:
-        super().__init__(length=tidy("length", length), **shared)
+        super().__init__(
+            length=normalize("length", length),
+            warmup=warmup,
+            warmup_shape=warmup_shape,
+            start_factor=start_factor,
+            start_value=start_value,
+        )
         self.end_factor, self.end_value = factor_or_value("end", end_factor, end_value)
 
     @abstractmethod
@@ -147,6 +169,51 @@ class Decay(Schedule):
     @property
     def _end(self) -> Level:
         return level(self.end_factor, self.end_value)
+
+
+class Product(Schedule):
+    """Schedules multiplied together. `a * b` builds one.
+
+    >>> from lightning_lr import Linear, MultiStep
+    >>> (Linear() * MultiStep([2], gamma=0.5)).values(4)
+    [1.0, 0.75, 0.25, 0.125]
+
+    Args:
+        schedules: The factors. At most one may have an absolute start or end value.
+        warmup: How long the rise to the peak takes: 500, "500 steps", "2ep" or "5%".
+        warmup_shape: "linear", "constant", "cosine" or "exponential".
+        start_factor: Where the warmup starts, as a share of the peak.
+        start_value: Where the warmup starts, as an absolute value.
+        length: When the schedule ends and holds its value, warmup included. By default it fills the run.
+    """
+
+    def __init__(
+        self,
+        schedules: Sequence[Schedule],
+        *,
+        warmup: Length = 0,
+        warmup_shape: WarmupShape = "linear",
+        start_factor: float = 0.0,
+        start_value: float | None = None,
+        length: Length | None = None,
+    ) -> None:
+        super().__init__(
+            warmup=warmup, warmup_shape=warmup_shape, start_factor=start_factor, start_value=start_value, length=length
+        )
+        self.schedules = as_schedules(schedules)
+
+    @property
+    def _ends_by_itself(self) -> bool:
+        return not any(part._is_open for part in self.schedules)
+
+    def _body(self, span: Span, warmup: float) -> Curve:
+        first, *others = sorted((part._curve(span) for part in self.schedules), key=lambda c: -c.in_peak)
+        if others and others[0].in_peak is not InPeak.PROPORTIONAL:
+            raise ValueError(
+                f"Two factors of {self!r} have absolute values, whose product is not a rate. "
+                "Use start_factor and end_factor in all but one."
+            )
+        return Scaled(first, others)
 
 
 def factor_or_value(name: str, factor: float, value: float | None, default: float = 0.0) -> tuple[float, float | None]:
@@ -172,7 +239,7 @@ def check_geometric(argument: str, shape: str, side: str, bound: Level) -> None:
 
 
 def users_curve(function: Callable[[int, Any], float], span: Span, name: str) -> Curve:
-    total = None if span.room is None else max(round(span.room), 1)
+    total = None if span.available is None else max(round(span.available), 1)
     curve = Formula(partial(_call_users, function, total), name, total)
     curve.at(0, 1.0)  # Fail at the start rather than after the warmup.
     return curve
@@ -200,7 +267,7 @@ def plain_run(total_steps: int | None, steps_per_epoch: float | None, interval: 
 
 
 def resolve(schedule: Schedule, span: Span) -> Curve:
-    with laying_out(schedule):
+    with converting_to_steps(schedule):
         return schedule._curve(span)
 
 
@@ -217,3 +284,8 @@ def as_schedule(given: Any, name: str = "schedule") -> Schedule:
             "function of the step and the total in Function(...)."
         )
     return schedule
+
+
+def as_schedules(schedules: Sequence[Schedule]) -> tuple[Schedule, ...]:
+    given = checks.items("schedules", schedules, "[Constant(length=100), Cosine()]")
+    return tuple(as_schedule(part, f"schedules[{index}]") for index, part in enumerate(given))

@@ -5,7 +5,7 @@ import math
 import reprlib
 import warnings
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, get_args
 
 MAX_SIZE = 10_000
 
@@ -55,8 +55,14 @@ def whole_number(name: str, value: Any, *, at_least: int = 0) -> int:
     return value if isinstance(value, int) else int(result)
 
 
-def choice(name: str, value: object, options: Iterable[str]) -> str:
-    known = list(options)
+def options_of(choices: Any) -> tuple[str, ...]:
+    """The words of a type from `choices.py`."""
+    return get_args(get_args(choices)[0])
+
+
+def choice(name: str, value: object, options: Any) -> Any:
+    """One of `options`, in any case and spacing. They are a tuple, or a type from `choices.py`."""
+    known = options if isinstance(options, tuple) else options_of(options)
     typed = value.strip().lower() if isinstance(value, str) else value
     if typed not in known:
         listed = ", ".join(map(repr, known))

@@ -10,18 +10,16 @@ from statistics import NormalDist
 from typing import Any
 
 from lightning_lr.schedules import checks
-from lightning_lr.schedules.base import Schedule, as_schedule
-from lightning_lr.schedules.curves import Curve, Factor, InPeak, Scaled, Segments
+from lightning_lr.schedules.base import Product, Schedule, as_schedule, as_schedules
+from lightning_lr.schedules.choices import WarmupShape
+from lightning_lr.schedules.curves import Curve, Factor, Scaled, Segments
 from lightning_lr.schedules.cycles import Cycles, LowerPeak
-from lightning_lr.schedules.lengths import Length, exceeds, tidy
+from lightning_lr.schedules.lengths import Length, exceeds, normalize
 from lightning_lr.schedules.run import Span
 
+__all__ = ["Chain", "Noisy", "Product", "Repeat"]  # Pickles of a Product name this module.
+
 _NORMAL = NormalDist()
-
-
-def _parts(schedules: Sequence[Schedule]) -> tuple[Schedule, ...]:
-    given = checks.items("schedules", schedules, "[Constant(length=100), Cosine()]")
-    return tuple(as_schedule(part, f"schedules[{index}]") for index, part in enumerate(given))
 
 
 class Chain(Schedule):
@@ -33,11 +31,27 @@ class Chain(Schedule):
 
     Args:
         schedules: The parts. One may leave its length open, and takes the rest.
+        warmup: How long the rise to the peak takes: 500, "500 steps", "2ep" or "5%".
+        warmup_shape: "linear", "constant", "cosine" or "exponential".
+        start_factor: Where the warmup starts, as a share of the peak.
+        start_value: Where the warmup starts, as an absolute value.
+        length: When the schedule ends and holds its value, warmup included. By default it fills the run.
     """
 
-    def __init__(self, schedules: Sequence[Schedule], **shared: Any) -> None:
-        super().__init__(**shared)
-        self.schedules = _parts(schedules)
+    def __init__(
+        self,
+        schedules: Sequence[Schedule],
+        *,
+        warmup: Length = 0,
+        warmup_shape: WarmupShape = "linear",
+        start_factor: float = 0.0,
+        start_value: float | None = None,
+        length: Length | None = None,
+    ) -> None:
+        super().__init__(
+            warmup=warmup, warmup_shape=warmup_shape, start_factor=start_factor, start_value=start_value, length=length
+        )
+        self.schedules = as_schedules(schedules)
         unbounded = [repr(part) for part in self.schedules if part._is_open]
         if len(unbounded) > 1:
             raise ValueError(
@@ -55,15 +69,15 @@ class Chain(Schedule):
         for index, part in enumerate(self.schedules):
             rest, later = span.after(sum(lengths)), self.schedules[index + 1 :]
             if part._is_open and later:
-                closing = [last._curve(replace(rest.near_end(), room=None)) for last in later]
-                room = max(rest.needed_room() - sum(curve.length or 0 for curve in closing), 0)
-                curves += [part._curve(replace(rest, room=room)), *closing]
-                lengths += [room, *(curve.length or 0 for curve in closing)]
+                closing = [last._curve(replace(rest.near_end(), available=None)) for last in later]
+                available = max(rest.require_available() - sum(curve.length or 0 for curve in closing), 0)
+                curves += [part._curve(replace(rest, available=available)), *closing]
+                lengths += [available, *(curve.length or 0 for curve in closing)]
                 break
             curves.append(part._curve(rest))
             lengths.append(curves[-1].length or 0)
         # Each percentage may have been rounded up by half a tick.
-        span.note_beyond("The end of the Chain", sum(lengths) - len(lengths) // 2)
+        span.warn_if_beyond_end("The end of the Chain", sum(lengths) - len(lengths) // 2)
         return Segments(list(zip(accumulate([0, *lengths[:-1]]), curves, strict=True)))
 
 
@@ -80,6 +94,11 @@ class Repeat(Schedule):
         period_growth: Each cycle is this many times as long as the one before.
         peak_decay: Each cycle's peak is this share of the one before.
         cycles: How many there are before the end value is held. By default there is no limit.
+        warmup: How long the rise to the peak takes: 500, "500 steps", "2ep" or "5%".
+        warmup_shape: "linear", "constant", "cosine" or "exponential".
+        start_factor: Where the warmup starts, as a share of the peak.
+        start_value: Where the warmup starts, as an absolute value.
+        length: When the schedule ends and holds its value, warmup included. By default it fills the run.
     """
 
     def __init__(
@@ -89,11 +108,18 @@ class Repeat(Schedule):
         period_growth: float = 1.0,
         peak_decay: float = 1.0,
         cycles: int | None = None,
-        **shared: Any,
+        *,
+        warmup: Length = 0,
+        warmup_shape: WarmupShape = "linear",
+        start_factor: float = 0.0,
+        start_value: float | None = None,
+        length: Length | None = None,
     ) -> None:
-        super().__init__(**shared)
+        super().__init__(
+            warmup=warmup, warmup_shape=warmup_shape, start_factor=start_factor, start_value=start_value, length=length
+        )
         self.schedule = as_schedule(schedule)
-        self.period = None if period is None else tidy("period", period, positive=True)
+        self.period = None if period is None else normalize("period", period, positive=True)
         self.period_growth = checks.number("period_growth", period_growth, above=0, at_most=1000)
         self.peak_decay = checks.number("peak_decay", peak_decay, above=0, at_most=1)
         self.cycles = None if cycles is None else checks.whole_number("cycles", cycles, at_least=1)
@@ -118,57 +144,30 @@ class Repeat(Schedule):
         elif self._shares_the_run:
             growth, cycles = self.period_growth, self.cycles or 1
             share = 1 / cycles if growth == 1 else (growth - 1) / math.expm1(min(cycles * math.log(growth), 700))
-            period = span.needed_room() * share
+            period = span.require_available() * share
         elif inner.length is not None:
-            period, inner = span.ticks(inner.length), _filling_its_room(inner)
+            period, inner = span.ticks(inner.length), _without_length(inner)
         else:
-            fixed = inner._curve(replace(span, room=None))
+            fixed = inner._curve(replace(span, available=None))
             period = fixed.length or 0
         period = max(period, 1)
         if fixed is None:
-            inner._curve(replace(span, whole=period, room=period))  # For its notes, which cycles would repeat.
+            inner._curve(
+                replace(span, percent_base=period, available=period)
+            )  # For its notes, which cycles would repeat.
         return Cycles(partial(self._cycle, inner, fixed, span), period, self.period_growth, self.cycles)
 
     def _cycle(self, inner: Schedule, fixed: Curve | None, span: Span, index: int, ticks: float) -> Curve:
-        curve = fixed or inner._curve(replace(span, whole=ticks, room=ticks, notes=[]))
+        curve = fixed or inner._curve(replace(span, percent_base=ticks, available=ticks, warnings=[]))
         return curve if self.peak_decay == 1 else LowerPeak(curve, self.peak_decay**index)
 
 
-def _filling_its_room(schedule: Schedule) -> Schedule:
+def _without_length(schedule: Schedule) -> Schedule:
     """The schedule without its `length`, so that it stretches with a growing cycle."""
     if "length" not in schedule._arguments:
         return schedule
     arguments: dict[str, Any] = schedule._arguments | {"length": "100%"}
     return type(schedule)(**arguments)
-
-
-class Product(Schedule):
-    """Schedules multiplied together. `a * b` builds one.
-
-    >>> from lightning_lr import Linear, MultiStep
-    >>> (Linear() * MultiStep([2], gamma=0.5)).values(4)
-    [1.0, 0.75, 0.25, 0.125]
-
-    Args:
-        schedules: The factors. At most one may have an absolute start or end value.
-    """
-
-    def __init__(self, schedules: Sequence[Schedule], **shared: Any) -> None:
-        super().__init__(**shared)
-        self.schedules = _parts(schedules)
-
-    @property
-    def _ends_by_itself(self) -> bool:
-        return not any(part._is_open for part in self.schedules)
-
-    def _body(self, span: Span, warmup: float) -> Curve:
-        first, *others = sorted((part._curve(span) for part in self.schedules), key=lambda c: -c.in_peak)
-        if others and others[0].in_peak is not InPeak.PROPORTIONAL:
-            raise ValueError(
-                f"Two factors of {self!r} have absolute values, whose product is not a rate. "
-                "Use start_factor and end_factor in all but one."
-            )
-        return Scaled(first, others)
 
 
 class Noisy(Schedule):
@@ -185,6 +184,11 @@ class Noisy(Schedule):
         seed: Different seeds give unrelated noise.
         since: Where the noise starts.
         until: Where the noise stops.
+        warmup: How long the rise to the peak takes: 500, "500 steps", "2ep" or "5%".
+        warmup_shape: "linear", "constant", "cosine" or "exponential".
+        start_factor: Where the warmup starts, as a share of the peak.
+        start_value: Where the warmup starts, as an absolute value.
+        length: When the schedule ends and holds its value, warmup included. By default it fills the run.
     """
 
     def __init__(
@@ -195,15 +199,22 @@ class Noisy(Schedule):
         seed: int = 0,
         since: Length = 0,
         until: Length | None = None,
-        **shared: Any,
+        *,
+        warmup: Length = 0,
+        warmup_shape: WarmupShape = "linear",
+        start_factor: float = 0.0,
+        start_value: float | None = None,
+        length: Length | None = None,
     ) -> None:
-        super().__init__(**shared)
+        super().__init__(
+            warmup=warmup, warmup_shape=warmup_shape, start_factor=start_factor, start_value=start_value, length=length
+        )
         self.schedule = as_schedule(schedule)
         self.std = checks.number("std", std)
         self.bound = checks.number("bound", bound, above=0, at_most=1)
         self.seed = checks.whole_number("seed", seed)
-        self.since = tidy("since", since)
-        self.until = None if until is None else tidy("until", until)
+        self.since = normalize("since", since)
+        self.until = None if until is None else normalize("until", until)
         if self.until is not None and exceeds(self.since, self.until):
             raise ValueError(f"since={self.since!r} lies after until={self.until!r}: swap them.")
 

@@ -11,8 +11,6 @@ from typing import NamedTuple
 Shape = Callable[[float], float]
 """How much of the way has been gone, for a share of the time. Both run from 0 to 1."""
 
-Stretch = tuple[float, Callable[[float], float]]
-
 
 def linear(x: float) -> float:
     return x
@@ -31,8 +29,6 @@ def polynomial(power: float, x: float) -> float:
 
 
 SHAPES: dict[str, Shape] = {"linear": linear, "cosine": cosine, "constant": flat, "1-sqrt": math.sqrt}
-RISING_SHAPES = ("linear", "constant", "cosine", "exponential")
-FALLING_SHAPES = ("1-sqrt", "linear", "cosine", "exponential")
 
 
 class Level(NamedTuple):
@@ -73,23 +69,21 @@ class Curve:
         """The phases that start at `since` or later, in order. There may be no end to them."""
         raise NotImplementedError
 
-    def stretch(self, tick: float, peak: float, offset: float = 0) -> Stretch:
-        """A direct way to `at(t - offset, peak)` for `t` from `tick` on, and the tick at which it stops being one.
+    def values(self, tick: float, peaks: Sequence[float], scale: float = 1.0) -> list[float]:
+        """One value for each peak, times `scale`. A peak of 0 stays 0."""
+        if self.in_peak:
+            return self._values_with_offset(tick, peaks, scale)
+        factor = self.at(tick, 1.0) * scale
+        return [factor * peak for peak in peaks]
 
-        It gives the same floats as `at`, without walking through the nested curves at every step.
-        """
-        return math.inf, lambda t: self.at(t - offset, peak)
-
-    def values(self, tick: float, peaks: Sequence[float]) -> list[float]:
-        """One value for each peak. A peak of 0 stays 0."""
-        if self.in_peak is InPeak.PROPORTIONAL:
-            factor = self.at(tick, 1.0)
-            return [factor * peak for peak in peaks]
-        if self.in_peak is InPeak.AFFINE and len(peaks) > 2:
-            offset = self.at(tick, 0.0)
-            slope = max(self.at(tick, 1.0) - offset, 0.0)
-            return [peak and slope * peak + offset for peak in peaks]
-        return [peak and self.at(tick, peak) for peak in peaks]
+    def _values_with_offset(self, tick: float, peaks: Sequence[float], scale: float) -> list[float]:
+        if len(peaks) == 1:
+            return [peaks[0] and self.at(tick, peaks[0]) * scale]
+        if self.in_peak is InPeak.OTHER:
+            return [peak and self.at(tick, peak) * scale for peak in peaks]
+        offset = self.at(tick, 0.0) * scale
+        slope = max(self.at(tick, 1.0) * scale - offset, 0.0)
+        return [peak and slope * peak + offset for peak in peaks]
 
 
 def _since(since: float, *phases: Phase) -> Iterator[Phase]:
@@ -132,13 +126,6 @@ class Ramp(Curve):
             return end
         start = start_factor * peak + start_value
         return start + (end - start) * self.shape(tick / self.length)
-
-    def stretch(self, tick: float, peak: float, offset: float = 0) -> Stretch:
-        start, length, shape = self.start.of(peak), self.length, self.shape
-        way = self.end.of(peak) - start
-        if type(self) is not Ramp or tick - offset >= length:
-            return super().stretch(tick, peak, offset)
-        return offset + length, lambda t: start + way * shape((t - offset) / length)
 
     def phases(self, since: float = 0) -> Iterator[Phase]:
         moving = [Phase(0, self.name)] if self.length else []
@@ -242,15 +229,6 @@ class WarmedUp(Curve):
         if tick >= self.rise.length:
             return self.body.at(tick - self.delay, peak)
         return self.rise.at(tick, self.target.at(0 if self.delay else tick, peak))
-
-    def stretch(self, tick: float, peak: float, offset: float = 0) -> Stretch:
-        if offset:
-            return super().stretch(tick, peak, offset)
-        if tick >= self.rise.length:
-            return self.body.stretch(tick, peak, self.delay)
-        rises_to_peak = self.delay and self.target.at(0, peak) == peak
-        _, direct = self.rise.stretch(tick, peak) if rises_to_peak else super().stretch(tick, peak)
-        return self.rise.length, direct
 
     def phases(self, since: float = 0) -> Iterator[Phase]:
         end = self.rise.length

@@ -3,12 +3,11 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 from lightning_lr.schedules import checks, functions
 from lightning_lr.schedules.base import Decay, Schedule, check_geometric, users_curve
+from lightning_lr.schedules.choices import DecayShape, WarmupShape
 from lightning_lr.schedules.curves import (
-    FALLING_SHAPES,
     PEAK,
     Curve,
     Formula,
@@ -18,7 +17,7 @@ from lightning_lr.schedules.curves import (
     polynomial,
     ramp,
 )
-from lightning_lr.schedules.lengths import Length, exceeds, tidy
+from lightning_lr.schedules.lengths import WHOLE_RUN, Length, exceeds, normalize
 from lightning_lr.schedules.run import Span
 
 
@@ -27,6 +26,13 @@ class Constant(Schedule):
 
     >>> Constant(warmup=2).values(4)
     [0.0, 0.5, 1.0, 1.0]
+
+    Args:
+        warmup: How long the rise to the peak takes: 500, "500 steps", "2ep" or "5%".
+        warmup_shape: "linear", "constant", "cosine" or "exponential".
+        start_factor: Where the warmup starts, as a share of the peak.
+        start_value: Where the warmup starts, as an absolute value.
+        length: When the schedule ends and holds its value, warmup included. By default it fills the run.
     """
 
     def _body(self, span: Span, warmup: float) -> Curve:
@@ -38,13 +44,19 @@ class Linear(Decay):
 
     >>> Linear().values(4)
     [1.0, 0.75, 0.5, 0.25]
+
+    Args:
+        length: When the schedule ends and holds its value, warmup included. By default it fills the run.
+        end_factor: Where it ends, as a share of the peak.
+        end_value: Where it ends, as an absolute value.
+        warmup: How long the rise to the peak takes: 500, "500 steps", "2ep" or "5%".
+        warmup_shape: "linear", "constant", "cosine" or "exponential".
+        start_factor: Where the warmup starts, as a share of the peak.
+        start_value: Where the warmup starts, as an absolute value.
     """
 
-    def __init__(self, **shared: Any) -> None:
-        super().__init__(**shared)  # Without its own constructor, jsonargparse 4.39 finds no `warmup` here.
-
     def _body(self, span: Span, warmup: float) -> Curve:
-        return ramp(PEAK, self._end, span.needed_room(), "linear")
+        return ramp(PEAK, self._end, span.require_available(), "linear")
 
 
 class Cosine(Decay):
@@ -52,13 +64,19 @@ class Cosine(Decay):
 
     >>> [round(value, 2) for value in Cosine(warmup=1).values(5)]
     [0.0, 1.0, 0.85, 0.5, 0.15]
+
+    Args:
+        length: When the schedule ends and holds its value, warmup included. By default it fills the run.
+        end_factor: Where it ends, as a share of the peak.
+        end_value: Where it ends, as an absolute value.
+        warmup: How long the rise to the peak takes: 500, "500 steps", "2ep" or "5%".
+        warmup_shape: "linear", "constant", "cosine" or "exponential".
+        start_factor: Where the warmup starts, as a share of the peak.
+        start_value: Where the warmup starts, as an absolute value.
     """
 
-    def __init__(self, **shared: Any) -> None:
-        super().__init__(**shared)  # As in `Linear`.
-
     def _body(self, span: Span, warmup: float) -> Curve:
-        return ramp(PEAK, self._end, span.needed_room(), "cosine")
+        return ramp(PEAK, self._end, span.require_available(), "cosine")
 
 
 class Polynomial(Decay):
@@ -69,18 +87,44 @@ class Polynomial(Decay):
 
     Args:
         power: 1 is a straight line; more falls sooner.
+        length: When the schedule ends and holds its value, warmup included. By default it fills the run.
+        end_factor: Where it ends, as a share of the peak.
+        end_value: Where it ends, as an absolute value.
+        warmup: How long the rise to the peak takes: 500, "500 steps", "2ep" or "5%".
+        warmup_shape: "linear", "constant", "cosine" or "exponential".
+        start_factor: Where the warmup starts, as a share of the peak.
+        start_value: Where the warmup starts, as an absolute value.
     """
 
-    def __init__(self, power: float = 1.0, **shared: Any) -> None:
-        super().__init__(**shared)
+    def __init__(
+        self,
+        power: float = 1.0,
+        *,
+        length: Length = WHOLE_RUN,
+        end_factor: float = 0.0,
+        end_value: float | None = None,
+        warmup: Length = 0,
+        warmup_shape: WarmupShape = "linear",
+        start_factor: float = 0.0,
+        start_value: float | None = None,
+    ) -> None:
+        super().__init__(
+            length=length,
+            end_factor=end_factor,
+            end_value=end_value,
+            warmup=warmup,
+            warmup_shape=warmup_shape,
+            start_factor=start_factor,
+            start_value=start_value,
+        )
         self.power = checks.number("power", power, above=0)
 
     def _body(self, span: Span, warmup: float) -> Curve:
-        return Ramp(PEAK, self._end, span.needed_room(), partial(polynomial, self.power), "polynomial")
+        return Ramp(PEAK, self._end, span.require_available(), partial(polynomial, self.power), "polynomial")
 
 
 class WSD(Decay):
-    """Warmup, a stable stretch at the peak, then a decay.
+    """Warmup, a stable phase at the peak, then a decay.
 
     >>> WSD(decay=2, decay_shape="linear", warmup=1).values(5)
     [0.0, 1.0, 1.0, 1.0, 0.5]
@@ -88,25 +132,52 @@ class WSD(Decay):
     Args:
         decay: The length of the closing decay.
         decay_shape: "1-sqrt", "linear", "cosine" or "exponential".
+        length: When the schedule ends and holds its value, warmup included. By default it fills the run.
+        end_factor: Where it ends, as a share of the peak.
+        end_value: Where it ends, as an absolute value.
+        warmup: How long the rise to the peak takes: 500, "500 steps", "2ep" or "5%".
+        warmup_shape: "linear", "constant", "cosine" or "exponential".
+        start_factor: Where the warmup starts, as a share of the peak.
+        start_value: Where the warmup starts, as an absolute value.
     """
 
-    def __init__(self, decay: Length = "20%", decay_shape: str = "1-sqrt", **shared: Any) -> None:
-        super().__init__(**shared)
-        self.decay = tidy("decay", decay)
-        self.decay_shape = checks.choice("decay_shape", decay_shape, FALLING_SHAPES)
+    def __init__(
+        self,
+        decay: Length = "20%",
+        decay_shape: DecayShape = "1-sqrt",
+        *,
+        length: Length = WHOLE_RUN,
+        end_factor: float = 0.0,
+        end_value: float | None = None,
+        warmup: Length = 0,
+        warmup_shape: WarmupShape = "linear",
+        start_factor: float = 0.0,
+        start_value: float | None = None,
+    ) -> None:
+        super().__init__(
+            length=length,
+            end_factor=end_factor,
+            end_value=end_value,
+            warmup=warmup,
+            warmup_shape=warmup_shape,
+            start_factor=start_factor,
+            start_value=start_value,
+        )
+        self.decay = normalize("decay", decay)
+        self.decay_shape = checks.choice("decay_shape", decay_shape, DecayShape)
         check_geometric("decay_shape", self.decay_shape, "end", self._end)
         if self.length and exceeds(self.decay, self.length):
             raise ValueError(f"decay={self.decay!r} is longer than length={self.length!r}: shorten the decay.")
 
     def _body(self, span: Span, warmup: float) -> Curve:
-        room, wanted = span.needed_room(), span.near_end().ticks(self.decay)
-        if wanted > room:
-            span.notes.append(
-                f"decay={self.decay!r} does not fit after the warmup, and is cut to {room:g} "
+        available, wanted = span.require_available(), span.near_end().ticks(self.decay)
+        if wanted > available:
+            span.warnings.append(
+                f"decay={self.decay!r} does not fit after the warmup, and is cut to {available:g} "
                 f"{span.run.interval}s. Shorten the decay or the warmup."
             )
-        decay = ramp(PEAK, self._end, min(wanted, room), self.decay_shape, f"{self.decay_shape} decay")
-        return Segments([(0, Hold(PEAK, "stable")), (room - decay.length, decay)])
+        decay = ramp(PEAK, self._end, min(wanted, available), self.decay_shape, f"{self.decay_shape} decay")
+        return Segments([(0, Hold(PEAK, "stable")), (available - decay.length, decay)])
 
 
 class Exponential(Schedule):
@@ -116,14 +187,31 @@ class Exponential(Schedule):
     [1.0, 0.5, 0.25, 0.125]
 
     Args:
-        gamma: The factor that applies over each stretch.
-        every: The length of that stretch.
+        gamma: The factor that applies over each period.
+        every: The length of that period.
+        warmup: How long the rise to the peak takes: 500, "500 steps", "2ep" or "5%".
+        warmup_shape: "linear", "constant", "cosine" or "exponential".
+        start_factor: Where the warmup starts, as a share of the peak.
+        start_value: Where the warmup starts, as an absolute value.
+        length: When the schedule ends and holds its value, warmup included. By default it fills the run.
     """
 
-    def __init__(self, gamma: float, every: Length = 1, **shared: Any) -> None:
-        super().__init__(**shared)
+    def __init__(
+        self,
+        gamma: float,
+        every: Length = 1,
+        *,
+        warmup: Length = 0,
+        warmup_shape: WarmupShape = "linear",
+        start_factor: float = 0.0,
+        start_value: float | None = None,
+        length: Length | None = None,
+    ) -> None:
+        super().__init__(
+            warmup=warmup, warmup_shape=warmup_shape, start_factor=start_factor, start_value=start_value, length=length
+        )
         self.gamma = checks.number("gamma", gamma, above=0)
-        self.every = tidy("every", every, positive=True)
+        self.every = normalize("every", every, positive=True)
 
     def _body(self, span: Span, warmup: float) -> Curve:
         return Formula(partial(geometric, self.gamma, max(span.ticks(self.every), 1)), "exponential")
@@ -142,12 +230,29 @@ class InversePower(Schedule):
     Args:
         power: 1 is inverse time; 0.5 is the inverse square root.
         timescale: By default the warmup's length, and 1 where there is no warmup.
+        warmup: How long the rise to the peak takes: 500, "500 steps", "2ep" or "5%".
+        warmup_shape: "linear", "constant", "cosine" or "exponential".
+        start_factor: Where the warmup starts, as a share of the peak.
+        start_value: Where the warmup starts, as an absolute value.
+        length: When the schedule ends and holds its value, warmup included. By default it fills the run.
     """
 
-    def __init__(self, power: float, timescale: Length | None = None, **shared: Any) -> None:
-        super().__init__(**shared)
+    def __init__(
+        self,
+        power: float,
+        timescale: Length | None = None,
+        *,
+        warmup: Length = 0,
+        warmup_shape: WarmupShape = "linear",
+        start_factor: float = 0.0,
+        start_value: float | None = None,
+        length: Length | None = None,
+    ) -> None:
+        super().__init__(
+            warmup=warmup, warmup_shape=warmup_shape, start_factor=start_factor, start_value=start_value, length=length
+        )
         self.power = checks.number("power", power, above=0)
-        self.timescale = None if timescale is None else tidy("timescale", timescale, positive=True)
+        self.timescale = None if timescale is None else normalize("timescale", timescale, positive=True)
 
     def _body(self, span: Span, warmup: float) -> Curve:
         timescale = max(warmup if self.timescale is None else span.ticks(self.timescale), 1)
@@ -165,10 +270,26 @@ class InverseSqrt(Schedule):
 
     Args:
         timescale: By default the warmup's length, and 1 where there is no warmup.
+        warmup: How long the rise to the peak takes: 500, "500 steps", "2ep" or "5%".
+        warmup_shape: "linear", "constant", "cosine" or "exponential".
+        start_factor: Where the warmup starts, as a share of the peak.
+        start_value: Where the warmup starts, as an absolute value.
+        length: When the schedule ends and holds its value, warmup included. By default it fills the run.
     """
 
-    def __init__(self, timescale: Length | None = None, **shared: Any) -> None:
-        super().__init__(**shared)
+    def __init__(
+        self,
+        timescale: Length | None = None,
+        *,
+        warmup: Length = 0,
+        warmup_shape: WarmupShape = "linear",
+        start_factor: float = 0.0,
+        start_value: float | None = None,
+        length: Length | None = None,
+    ) -> None:
+        super().__init__(
+            warmup=warmup, warmup_shape=warmup_shape, start_factor=start_factor, start_value=start_value, length=length
+        )
         self._general = InversePower(0.5, timescale)
         self.timescale = self._general.timescale
 
@@ -184,10 +305,26 @@ class Function(Schedule):
 
     Args:
         function: Takes the step and the total, and returns a share of the peak.
+        warmup: How long the rise to the peak takes: 500, "500 steps", "2ep" or "5%".
+        warmup_shape: "linear", "constant", "cosine" or "exponential".
+        start_factor: Where the warmup starts, as a share of the peak.
+        start_value: Where the warmup starts, as an absolute value.
+        length: When the schedule ends and holds its value, warmup included. By default it fills the run.
     """
 
-    def __init__(self, function: Callable[..., float], **shared: Any) -> None:
-        super().__init__(**shared)
+    def __init__(
+        self,
+        function: Callable[..., float],
+        *,
+        warmup: Length = 0,
+        warmup_shape: WarmupShape = "linear",
+        start_factor: float = 0.0,
+        start_value: float | None = None,
+        length: Length | None = None,
+    ) -> None:
+        super().__init__(
+            warmup=warmup, warmup_shape=warmup_shape, start_factor=start_factor, start_value=start_value, length=length
+        )
         if not isinstance(function, str) and not callable(function):
             raise TypeError(f"function={checks.brief(function)} cannot be called: give f(step, total).")
         self.function = functions.remember(function)

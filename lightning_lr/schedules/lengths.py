@@ -66,7 +66,7 @@ def parse(value: object, name: str = "length", *, allow_time: bool = False) -> A
     return Amount(size, unit)
 
 
-def tidy(name: str, value: object, *, positive: bool = False, allow_time: bool = False) -> int | str:
+def normalize(name: str, value: object, *, positive: bool = False, allow_time: bool = False) -> int | str:
     """The one spelling that a length is stored and compared in."""
     size, unit = parse(value, name, allow_time=allow_time)
     if size == 0 and positive:

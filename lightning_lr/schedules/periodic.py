@@ -2,15 +2,15 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from lightning_lr.schedules import checks
 from lightning_lr.schedules.base import Decay, Schedule, factor_or_value, level
+from lightning_lr.schedules.choices import OneCycleShape, WarmupShape
 from lightning_lr.schedules.combinations import Repeat
 from lightning_lr.schedules.curves import PEAK, Curve, Factor, Level, Scaled, Segments, ramp
 from lightning_lr.schedules.cycles import Cycles
 from lightning_lr.schedules.decays import Cosine, geometric
-from lightning_lr.schedules.lengths import Length, tidy
+from lightning_lr.schedules.lengths import WHOLE_RUN, Length, normalize
 from lightning_lr.schedules.run import Span
 
 _BASE_FACTOR = 0.04  # As torch's OneCycleLR: 1 / div_factor, and that over final_div_factor.
@@ -30,6 +30,11 @@ class CosineRestarts(Schedule):
         cycles: How many there are before the end value is held. By default there is no limit.
         end_factor: Where each cycle ends, as a share of its peak.
         end_value: Where each cycle ends, as an absolute value.
+        warmup: How long the rise to the peak takes: 500, "500 steps", "2ep" or "5%".
+        warmup_shape: "linear", "constant", "cosine" or "exponential".
+        start_factor: Where the warmup starts, as a share of the peak.
+        start_value: Where the warmup starts, as an absolute value.
+        length: When the schedule ends and holds its value, warmup included. By default it fills the run.
     """
 
     def __init__(
@@ -41,9 +46,15 @@ class CosineRestarts(Schedule):
         *,
         end_factor: float = 0.0,
         end_value: float | None = None,
-        **shared: Any,
+        warmup: Length = 0,
+        warmup_shape: WarmupShape = "linear",
+        start_factor: float = 0.0,
+        start_value: float | None = None,
+        length: Length | None = None,
     ) -> None:
-        super().__init__(**shared)
+        super().__init__(
+            warmup=warmup, warmup_shape=warmup_shape, start_factor=start_factor, start_value=start_value, length=length
+        )
         cosine = Cosine(end_factor=end_factor, end_value=end_value)
         self._repeat = repeat = Repeat(cosine, period, period_growth, peak_decay, cycles)
         self.end_factor, self.end_value = cosine.end_factor, cosine.end_value
@@ -71,36 +82,48 @@ class OneCycle(Decay):
         base_factor: Where the rise starts, as a share of the peak.
         end_factor: Where it ends, as a share of the peak.
         end_value: Where it ends, as an absolute value.
+        length: When the schedule ends and holds its value, warmup included. By default it fills the run.
+        warmup: How long the rise to the peak takes: 500, "500 steps", "2ep" or "5%".
+        warmup_shape: "linear", "constant", "cosine" or "exponential".
+        start_factor: Where the warmup starts, as a share of the peak.
+        start_value: Where the warmup starts, as an absolute value.
     """
 
     def __init__(
         self,
         rise: Length = "30%",
         *,
-        shape: str = "cosine",
+        shape: OneCycleShape = "cosine",
         three_phase: bool = False,
         base_factor: float = _BASE_FACTOR,
         end_factor: float = _END_FACTOR,
         end_value: float | None = None,
-        **shared: Any,
+        length: Length = WHOLE_RUN,
+        warmup: Length = 0,
+        warmup_shape: WarmupShape = "linear",
+        start_factor: float = 0.0,
+        start_value: float | None = None,
     ) -> None:
-        super().__init__(**shared)
-        self.rise = tidy("rise", rise, positive=True)
-        self.shape = checks.choice("shape", shape, ("cosine", "linear"))
+        super().__init__(
+            length=length, warmup=warmup, warmup_shape=warmup_shape, start_factor=start_factor, start_value=start_value
+        )
+        self.rise = normalize("rise", rise, positive=True)
+        self.shape = checks.choice("shape", shape, OneCycleShape)
         self.three_phase = checks.flag("three_phase", three_phase)
         self.base_factor = checks.number("base_factor", base_factor)
         self.end_factor, self.end_value = factor_or_value("end", end_factor, end_value, _END_FACTOR)
 
     def _body(self, span: Span, warmup: float) -> Curve:
-        base, rise = Level(self.base_factor), max(float(replace(span, whole=span.room).exact_ticks(self.rise) - 1), 0)
+        base = Level(self.base_factor)
+        rise = max(float(replace(span, percent_base=span.available).exact_ticks(self.rise) - 1), 0)
         parts: list[tuple[float, Curve]] = [(0, ramp(base, PEAK, rise, self.shape, "rise"))]
         if self.three_phase:
             parts.append((rise, ramp(PEAK, base, rise, self.shape, "return")))
-        start, last = rise * len(parts), span.needed_room() - 1
-        span.note_beyond(f"The fall after rise={self.rise!r}", start + 1)
+        start, last = rise * len(parts), span.require_available() - 1
+        span.warn_if_beyond_end(f"The fall after rise={self.rise!r}", start + 1)
         fall = ramp(base if self.three_phase else PEAK, self._end, last - start, self.shape, "fall")
         curve = Segments([*parts, (start, fall)])
-        curve.length = max(span.needed_room(), start)
+        curve.length = max(span.require_available(), start)
         return curve
 
 
@@ -117,6 +140,11 @@ class Cyclic(Schedule):
         base_value: The base, as an absolute value.
         peak_decay: Each triangle's height is this share of the one before.
         gamma: The height also shrinks by this factor at every step.
+        warmup: How long the rise to the peak takes: 500, "500 steps", "2ep" or "5%".
+        warmup_shape: "linear", "constant", "cosine" or "exponential".
+        start_factor: Where the warmup starts, as a share of the peak.
+        start_value: Where the warmup starts, as an absolute value.
+        length: When the schedule ends and holds its value, warmup included. By default it fills the run.
     """
 
     def __init__(
@@ -128,11 +156,17 @@ class Cyclic(Schedule):
         base_value: float | None = None,
         peak_decay: float = 1.0,
         gamma: float = 1.0,
-        **shared: Any,
+        warmup: Length = 0,
+        warmup_shape: WarmupShape = "linear",
+        start_factor: float = 0.0,
+        start_value: float | None = None,
+        length: Length | None = None,
     ) -> None:
-        super().__init__(**shared)
-        self.rise = tidy("rise", rise, positive=True)
-        self.fall = None if fall is None else tidy("fall", fall)
+        super().__init__(
+            warmup=warmup, warmup_shape=warmup_shape, start_factor=start_factor, start_value=start_value, length=length
+        )
+        self.rise = normalize("rise", rise, positive=True)
+        self.fall = None if fall is None else normalize("fall", fall)
         self.base_factor, self.base_value = factor_or_value("base", base_factor, base_value)
         self.peak_decay = checks.number("peak_decay", peak_decay, above=0, at_most=1)
         self.gamma = checks.number("gamma", gamma, above=0, at_most=1)

@@ -14,12 +14,12 @@ class UnknownLengthError(ValueError):
 
 
 @contextlib.contextmanager
-def laying_out(subject: object) -> Iterator[None]:
+def converting_to_steps(subject: object) -> Iterator[None]:
     """Adds who asked to the error of a figure that is not known."""
     try:
         yield
     except UnknownLengthError as error:
-        raise UnknownLengthError(f"{subject} cannot be laid out: {error}") from error.__cause__
+        raise UnknownLengthError(f"{subject} cannot be converted to steps: {error}") from error.__cause__
 
 
 def missing_total() -> UnknownLengthError:
@@ -70,6 +70,10 @@ class Run:
         """The run's length in that unit."""
         return self.total_steps if self.unit == "step" else self.total_epochs
 
+    def position(self, tick: float) -> int:
+        """A tick in that unit."""
+        return int(self.step_at(math.ceil(tick))) if self.interval != self.unit else math.ceil(tick)
+
     def step_at(self, epoch: Fraction | int) -> Fraction:
         stretches = self._stretches(epoch)
         return Fraction(sum((min(epoch, end) - first) * size for first, end, size in stretches if epoch > first))
@@ -92,17 +96,17 @@ class Run:
 class Span:
     """The part of a run that one schedule fills.
 
-    `whole` is what percentages refer to, and `room` what a schedule of open length takes. `warmup`, where
-    set, is the length that an ended warmup keeps. Doubts that deserve a warning are added to `notes`.
+    `percent_base` is what percentages refer to, and `available` what a schedule of open length takes. `warmup`,
+    where set, is the length that an ended warmup keeps. `warnings` collects what the user should be told.
     """
 
     run: Run
-    whole: float | None
-    room: float | None
+    percent_base: float | None
+    available: float | None
     start: float = 0
     warmup: float | None = None
     first_peak: float = 1.0
-    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
     @classmethod
     def of(cls, run: Run, first_peak: float = 1.0, warmup: float | None = None) -> "Span":
@@ -111,15 +115,15 @@ class Span:
     def after(self, ticks: float) -> "Span":
         if ticks == 0:
             return self
-        room = None if self.room is None else max(self.room - ticks, 0)
-        return replace(self, start=self.start + ticks, room=room, warmup=None)
+        available = None if self.available is None else max(self.available - ticks, 0)
+        return replace(self, start=self.start + ticks, available=available, warmup=None)
 
     def near_end(self) -> "Span":
         """Where to measure a closing phase: epochs may be shorter there than at the start."""
-        return self.after(max(self.needed_room() - 1, 0))
+        return self.after(max(self.require_available() - 1, 0))
 
-    def needed_room(self) -> float:
-        return self._known(self.room)
+    def require_available(self) -> float:
+        return self._known(self.available)
 
     def _known(self, ticks: float | None) -> float:
         if ticks is None and self.run.total is None and self.run.total_steps is not None:
@@ -133,7 +137,7 @@ class Span:
 
     def fitted(self, length: Length | None) -> "Span":
         """The span of a schedule with that `length`."""
-        return self if length is None or length == WHOLE_RUN else replace(self, room=self.ticks(length))
+        return self if length is None or length == WHOLE_RUN else replace(self, available=self.ticks(length))
 
     def ticks(self, length: Length) -> int:
         return math.floor(self.exact_ticks(length) + Fraction(1, 2))
@@ -142,17 +146,17 @@ class Span:
         amount, unit = parse(length)
         size, run, start = Fraction(amount), self.run, Fraction(self.start)
         if unit == "%":
-            return size * Fraction(self._known(self.whole)) / 100
+            return size * Fraction(self._known(self.percent_base)) / 100
         if unit == "ep" and run.interval == "step":
             return run.step_at(run.epoch_at(start) + size) - start
         if unit == " steps" and run.interval == "epoch":
             return run.epoch_at(run.step_at(start) + size) - start
         return size
 
-    def note_beyond(self, what: str, ticks: float) -> None:
-        if self.room is not None and ticks > self.room:
+    def warn_if_beyond_end(self, what: str, ticks: float) -> None:
+        if self.available is not None and ticks > self.available:
             unit = self.run.interval
-            self.notes.append(
-                f"{what} lies beyond the end, after {self.room:g} {unit}s, and is never reached. "
+            self.warnings.append(
+                f"{what} lies beyond the end, after {self.available:g} {unit}s, and is never reached. "
                 f"Shorten it; plain numbers count {unit}s here."
             )

@@ -8,9 +8,10 @@ from typing import Any
 
 from lightning_lr.schedules import checks
 from lightning_lr.schedules.base import Schedule
+from lightning_lr.schedules.choices import PiecewiseShape, WarmupShape
 from lightning_lr.schedules.curves import SHAPES, Curve, Formula, Hold, Level, Ramp, Segments
 from lightning_lr.schedules.decays import geometric
-from lightning_lr.schedules.lengths import Length, check_ascending, tidy
+from lightning_lr.schedules.lengths import Length, check_ascending, normalize
 from lightning_lr.schedules.run import Span
 
 
@@ -23,16 +24,33 @@ class Step(Schedule):
     Args:
         gamma: The factor of each stair.
         every: The length of each stair. It must be given.
+        warmup: How long the rise to the peak takes: 500, "500 steps", "2ep" or "5%".
+        warmup_shape: "linear", "constant", "cosine" or "exponential".
+        start_factor: Where the warmup starts, as a share of the peak.
+        start_value: Where the warmup starts, as an absolute value.
+        length: When the schedule ends and holds its value, warmup included. By default it fills the run.
     """
 
-    def __init__(self, gamma: float = 0.1, every: Length | None = None, **shared: Any) -> None:
-        super().__init__(**shared)
+    def __init__(
+        self,
+        gamma: float = 0.1,
+        every: Length | None = None,
+        *,
+        warmup: Length = 0,
+        warmup_shape: WarmupShape = "linear",
+        start_factor: float = 0.0,
+        start_value: float | None = None,
+        length: Length | None = None,
+    ) -> None:
+        super().__init__(
+            warmup=warmup, warmup_shape=warmup_shape, start_factor=start_factor, start_value=start_value, length=length
+        )
         self.gamma = checks.number("gamma", gamma, above=0)
-        self.every = tidy("every", every, positive=True)
+        self.every = normalize("every", every, positive=True)
 
     def _body(self, span: Span, warmup: float) -> Curve:
         every = max(span.ticks(self.every), 1)
-        span.note_beyond(f"The first stair (every={self.every!r})", every + 1)
+        span.warn_if_beyond_end(f"The first stair (every={self.every!r})", every + 1)
         return Formula(partial(self._stair, every), "stairs")
 
     def _stair(self, every: int, tick: float) -> float:
@@ -48,23 +66,40 @@ class MultiStep(Schedule):
     Args:
         milestones: In ascending order, counted from step 0. One given twice applies twice.
         gamma: The factor at each milestone.
+        warmup: How long the rise to the peak takes: 500, "500 steps", "2ep" or "5%".
+        warmup_shape: "linear", "constant", "cosine" or "exponential".
+        start_factor: Where the warmup starts, as a share of the peak.
+        start_value: Where the warmup starts, as an absolute value.
+        length: When the schedule ends and holds its value, warmup included. By default it fills the run.
     """
 
     _counts_from_zero = True
 
-    def __init__(self, milestones: Sequence[Length], gamma: float = 0.1, **shared: Any) -> None:
-        super().__init__(**shared)
-        tidied = [tidy("milestones", m) for m in checks.items("milestones", milestones, '["50%", "75%"]')]
-        check_ascending("milestones", tidied)
-        self.milestones = tuple(tidied)
+    def __init__(
+        self,
+        milestones: Sequence[Length],
+        gamma: float = 0.1,
+        *,
+        warmup: Length = 0,
+        warmup_shape: WarmupShape = "linear",
+        start_factor: float = 0.0,
+        start_value: float | None = None,
+        length: Length | None = None,
+    ) -> None:
+        super().__init__(
+            warmup=warmup, warmup_shape=warmup_shape, start_factor=start_factor, start_value=start_value, length=length
+        )
+        normalized = [normalize("milestones", m) for m in checks.items("milestones", milestones, '["50%", "75%"]')]
+        check_ascending("milestones", normalized)
+        self.milestones = tuple(normalized)
         self.gamma = checks.number("gamma", gamma, above=0)
-        if math.log10(self.gamma) * len(tidied) > 100:
+        if math.log10(self.gamma) * len(normalized) > 100:
             raise ValueError(f"gamma={self.gamma} at every milestone makes the rate overflow: lower it.")
 
     def _body(self, span: Span, warmup: float) -> Curve:
         ticks = _ticks("milestones", self.milestones, span)
         for milestone, tick in zip(self.milestones, ticks, strict=True):
-            span.note_beyond(f"The milestone {milestone!r}", tick + 1)
+            span.warn_if_beyond_end(f"The milestone {milestone!r}", tick + 1)
         return Segments([(tick, Hold(Level(self.gamma**passed))) for passed, tick in enumerate([0, *ticks])])
 
 
@@ -77,21 +112,38 @@ class Piecewise(Schedule):
     Args:
         points: Shares of the peak by position, in ascending order and counted from step 0.
         shape: Between points: "linear", "cosine", or "constant" to hold each value until the next.
+        warmup: How long the rise to the peak takes: 500, "500 steps", "2ep" or "5%".
+        warmup_shape: "linear", "constant", "cosine" or "exponential".
+        start_factor: Where the warmup starts, as a share of the peak.
+        start_value: Where the warmup starts, as an absolute value.
+        length: When the schedule ends and holds its value, warmup included. By default it fills the run.
     """
 
     _counts_from_zero = True
 
-    def __init__(self, points: dict[Any, float], shape: str = "linear", **shared: Any) -> None:
-        super().__init__(**shared)
+    def __init__(
+        self,
+        points: dict[Any, float],
+        shape: PiecewiseShape = "linear",
+        *,
+        warmup: Length = 0,
+        warmup_shape: WarmupShape = "linear",
+        start_factor: float = 0.0,
+        start_value: float | None = None,
+        length: Length | None = None,
+    ) -> None:
+        super().__init__(
+            warmup=warmup, warmup_shape=warmup_shape, start_factor=start_factor, start_value=start_value, length=length
+        )
         if not isinstance(points, Mapping) or not points:
             raise ValueError(f'points={checks.brief(points)} is not valid: give a dict such as {{"50%": 0.1}}.')
         checks.check_size("points", len(points))
-        tidied = {tidy("points", key): checks.number(f"points[{key!r}]", points[key]) for key in points}
-        if len(tidied) < len(points):
+        normalized = {normalize("points", key): checks.number(f"points[{key!r}]", points[key]) for key in points}
+        if len(normalized) < len(points):
             raise ValueError(f"points={checks.brief(points)} names one position twice: keep one of them.")
-        check_ascending("points", list(tidied))
-        self.points = _Points(tidied)
-        self.shape = checks.choice("shape", shape, ("linear", "cosine", "constant"))
+        check_ascending("points", list(normalized))
+        self.points = _Points(normalized)
+        self.shape = checks.choice("shape", shape, PiecewiseShape)
 
     @property
     def _ends_by_itself(self) -> bool:
@@ -99,7 +151,7 @@ class Piecewise(Schedule):
 
     def _body(self, span: Span, warmup: float) -> Curve:
         ticks = _ticks("points", list(self.points), span)
-        span.note_beyond(f"The point {list(self.points)[-1]!r}", ticks[-1])
+        span.warn_if_beyond_end(f"The point {list(self.points)[-1]!r}", ticks[-1])
         points = [(0, 1.0), *zip(ticks, self.points.values(), strict=True)]
         shape = SHAPES[self.shape]
         return Segments(

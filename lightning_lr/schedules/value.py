@@ -5,7 +5,7 @@ import functools
 import inspect
 import numbers
 from collections.abc import Iterator, Mapping
-from typing import Any, SupportsIndex, TypeVar
+from typing import TYPE_CHECKING, Any, SupportsIndex, TypeVar
 
 from lightning_lr.schedules.checks import brief, check_size, suggestion
 from lightning_lr.schedules.functions import is_local, name_of, path_of
@@ -47,11 +47,11 @@ class _ValueType(abc.ABCMeta):
     def __signature__(cls) -> inspect.Signature:
         return inspect.Signature([parameter for parameter, _ in _parameters(cls).values()])
 
-    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+    def _construct(cls, *args: Any, **kwargs: Any) -> Any:
         parameters = _parameters(cls)
-        for name in kwargs.keys() - parameters.keys():
+        if unknown := [name for name in kwargs if name not in parameters]:
             raise TypeError(
-                f"{cls.__name__} has no argument {brief(name)}.{suggestion(name, parameters)} "
+                f"{cls.__name__} has no argument {brief(unknown[0])}.{suggestion(unknown[0], parameters)} "
                 f"It takes: {', '.join(parameters)}."
             )
         value = super().__call__(*args, **kwargs)
@@ -59,7 +59,7 @@ class _ValueType(abc.ABCMeta):
         arguments = {}
         for name, (parameter, owner) in parameters.items():
             if name in given:
-                # Our constructors store each argument in its tidied form; a user's may store anything.
+                # Our constructors store each argument in its normalized form; a user's may store anything.
                 argument = getattr(value, name) if _is_ours(owner) else given[name]
                 if type(argument) is not type(parameter.default) or argument != parameter.default:
                     arguments[name] = argument
@@ -71,6 +71,9 @@ class _ValueType(abc.ABCMeta):
         check_size(cls.__name__, size)
         vars(value).update(_arguments=arguments, _depth=depth, _size=size)
         return value
+
+    if not TYPE_CHECKING:  # A type checker would take its arguments for those of every class.
+        __call__ = _construct
 
 
 class Value(metaclass=_ValueType):

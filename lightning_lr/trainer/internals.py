@@ -1,17 +1,83 @@
-"""The only file that touches Lightning's private attributes. A test pins each function."""
+"""Lightning's private attributes. Only this file and the workarounds touch them, and a test pins each use."""
 
+import operator
+from collections.abc import Callable
 from typing import Any
 
+import lightning
+import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.utilities.seed import isolate_rng
+from torch.optim import Optimizer
+
+# By the name of the class that has them: a release that drops one is refused before the first step.
+REQUIRED = {
+    "Trainer": (
+        "_accelerator_connector.is_distributed",
+        "_checkpoint_connector._loaded_checkpoint",
+        "_logger_connector._callback_metrics",
+        "_logger_connector._progress_bar_metrics",
+        "_logger_connector._first_loop_iter",
+        "_logger_connector.log_metrics",
+        "fit_loop._data_fetcher",
+        "fit_loop.epoch_progress.total.processed",
+        "fit_loop.epoch_loop._batches_that_stepped",
+        "fit_loop.epoch_loop._should_accumulate",
+        "fit_loop.epoch_loop._should_check_val_fx",
+        "fit_loop.epoch_loop.batch_progress.total.processed",
+        "fit_loop.epoch_loop.val_loop._data_source",
+        "fit_loop.epoch_loop.val_loop._stage",
+        "fit_loop.epoch_loop.val_loop._trainer_fn",
+    ),
+    "ModelCheckpoint": ("_last_global_step_saved",),
+    "StochasticWeightAveraging": ("_max_epochs",),
+}
 
 
-def logging_step(trainer: Trainer) -> int | None:
-    """The step under which Lightning logs this batch's loss, or None if it does not log it."""
-    loop, every = trainer.fit_loop.epoch_loop, trainer.log_every_n_steps  # type: ignore[attr-defined]
-    step = loop._batches_that_stepped
-    due = every and ((step + 1) % every == 0 or trainer.should_stop)
-    return step if (due or trainer.fast_dev_run) and not loop._should_accumulate() else None  # type: ignore[attr-defined]
+def probe(*parts: object) -> None:
+    for part in parts:
+        lightnings = [
+            cls for cls in type(part).__mro__ if cls.__module__.startswith(("lightning.", "pytorch_lightning."))
+        ]
+        for name, path in ((cls.__name__, path) for cls in lightnings for path in REQUIRED.get(cls.__name__, ())):
+            try:
+                operator.attrgetter(path)(part)
+            except AttributeError:
+                raise RuntimeError(
+                    f"lightning_lr needs {name}.{path}, which Lightning {lightning.__version__} does not have. "
+                    "Upgrade lightning_lr, or install a Lightning from 2.4 to 2.6."
+                ) from None
+
+
+def listen_to_logging(
+    trainer: Trainer, before_read: Callable[[], None], on_batch_logged: Callable[[int, dict[str, Any]], None]
+) -> None:
+    """Lightning has no hook for a read of `callback_metrics`, nor for the step under which it logs a batch."""
+    stop_listening(trainer)
+    base: Any = type(trainer._logger_connector)
+
+    class Listening(base):  # type: ignore[misc]
+        listens_for = base
+
+        @property
+        def callback_metrics(self) -> Any:
+            before_read()
+            return super().callback_metrics
+
+        def log_metrics(self, metrics: dict[str, Any], step: int | None = None) -> None:
+            if trainer.training and self._first_loop_iter is not None and trainer.loggers:
+                on_batch_logged(int(metrics.get("step", trainer.fit_loop.epoch_loop._batches_that_stepped)), metrics)
+            super().log_metrics(metrics, step)
+
+        def __reduce__(self) -> tuple[Any, ...]:
+            return base, (trainer,), vars(self)
+
+    trainer._logger_connector.__class__ = Listening
+
+
+def stop_listening(trainer: Trainer) -> None:
+    connector = trainer._logger_connector
+    connector.__class__ = getattr(connector, "listens_for", type(connector))
 
 
 def metric_stores(trainer: Trainer) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -62,34 +128,6 @@ def run_validation(trainer: Trainer, callbacks: list[Callback], epoch: int) -> N
         epoch_loop.val_loop, trainer.callbacks, trainer.training = real, all_callbacks, True  # type: ignore[attr-defined]
 
 
-def count_saved_batch(trainer: Trainer) -> None:
-    """Call before the first batch. Lightning 2.4 would train a step checkpoint's last batch a second time,
-    which moves every later epoch and validation by a step."""
-    loop = trainer.fit_loop.epoch_loop
-    total: Any = loop.batch_progress.total
-    if hasattr(loop, "restarted_on_train_batch_end") or total.processed != total.completed + 1:
-        return
-    loop.batch_progress.increment_completed()
-    loop._batches_that_stepped += not loop._should_accumulate()
-    if loop.batch_progress.is_last_batch:
-        epochs = trainer.fit_loop.epoch_progress
-        epochs.increment_processed()
-        epochs.increment_completed()
-        epochs.reset_on_restart()
-        loop.restarting = False
-
-
-def mend_epoch_counters(trainer: Trainer) -> bool:
-    """Call within an epoch. After a resume from its last batch, Lightning enters the next epoch without
-    counting it as started; a later resume would then train too many steps or too few. Says whether it did."""
-    progress = trainer.fit_loop.epoch_progress
-    trackers: list[Any] = [progress.total, progress.current]
-    uncounted = [tracker for tracker in trackers if tracker.started == tracker.ready == tracker.processed]
-    for tracker in uncounted:
-        tracker.started = tracker.ready = tracker.processed + 1
-    return bool(uncounted)
-
-
 def epochs_before_swa_added_one(swa: Any) -> int:
     """SWA raises `max_epochs` for a pass that only updates batch norms."""
     return int(swa._max_epochs)
@@ -108,3 +146,12 @@ def data_parallel_size(trainer: Trainer) -> int:
 def uses_distributed_sampler(trainer: Trainer) -> bool:
     connector = trainer._accelerator_connector
     return connector.use_distributed_sampler and connector.is_distributed
+
+
+def takes_load_hooks(optimizer: Optimizer) -> bool:
+    """A wrapper, such as DeepSpeed's, may not."""
+    return hasattr(optimizer, "_optimizer_load_state_dict_pre_hooks")
+
+
+def key_value_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()

@@ -1,15 +1,15 @@
 """Showing the values in use: to the loggers, in the progress bar and in `callback_metrics`."""
 
-import struct
+from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
 
+from lightning_lr.optim.binding import Binding
+from lightning_lr.optim.engine import Engine
 from lightning_lr.trainer import internals
 
 _MOST_IN_BAR = 3
-_MOST_FRESH_TENSORS = 8
-_ROWS_AT_ONCE = 64
 
 
 class _BarValue(float):
@@ -22,52 +22,48 @@ class _BarValue(float):
 
 
 class RateLog:
-    def __init__(self, trainer: Trainer) -> None:
-        self._trainer = trainer
-        self._names: list[str] = []
-        self._shown: list[float] | None = None
+    """Tensors for hundreds of groups would cost more than a step, so they are made when somebody reads them."""
 
-    def rename(self, names: list[str], peaks: list[float]) -> None:
+    def __init__(self, trainer: Trainer, engines: list[Engine]) -> None:
+        self._trainer, self._engines = trainer, engines
+        self._used: list[tuple[list[str], list[float]]] = []  # Each rule's names and values, in the latest batch.
+        self._in_bar: list[tuple[Binding, int]] = []
+        self._in_callback_metrics = True
+
+    def attach(self) -> None:
+        self.rename()
+        internals.listen_to_logging(self._trainer, self._before_read, self._on_batch_logged)
+
+    def detach(self) -> None:
+        self._before_read()
+        internals.stop_listening(self._trainer)
+
+    def rename(self) -> None:
         for store in internals.metric_stores(self._trainer):
-            for name in self._names:
+            for name in self._values():
                 store.pop(name, None)
-        self._names, self._shown = names, None
-        self._in_bar = list(range(len(names))) if len(names) <= _MOST_IN_BAR else [peaks.index(max(peaks))]
-        self._pack = struct.Struct(f"{len(names)}d").pack_into
-        self._rows: list[tuple[int, dict[str, torch.Tensor]]] = []
+        self._used, self._in_bar = [], []
+        for engine in self._engines:
+            peaks = engine.controller.baseline.peaks
+            shown = range(len(peaks)) if len(peaks) <= _MOST_IN_BAR else [peaks.index(max(peaks))]
+            self._in_bar += [(engine.binding, index) for index in shown]
 
-    def show(self, values: list[float]) -> None:
-        if values is self._shown or not values:
-            return
-        self._shown = values
-        metrics, bar = internals.metric_stores(self._trainer)
-        for index in self._in_bar:
-            bar[self._names[index]] = _BarValue(values[index])
-        if not self._rows:
-            self._make_rows()
-            metrics.update(self._rows[0][1])
-        if len(values) > _MOST_FRESH_TENSORS:  # New tensors for hundreds of groups would cost more than a step.
-            offset = 0
-        else:
-            offset, tensors = self._rows.pop()
-            metrics.update(tensors)
-        self._pack(self._buffer, offset, *values)
+    def show(self) -> None:
+        self._used = [(engine.binding.names, engine.binding.written) for engine in self._engines]
+        self._in_callback_metrics = False
+        _, bar = internals.metric_stores(self._trainer)
+        for binding, index in self._in_bar:
+            bar[binding.names[index]] = _BarValue(binding.written[index])
 
-    def _make_rows(self) -> None:
-        """Tensors for `callback_metrics` are made many at a time, as views of memory that Python can fill."""
-        size = len(self._names)
-        count = 1 if size > _MOST_FRESH_TENSORS else _ROWS_AT_ONCE
-        self._buffer = bytearray(8 * size * count)
-        cells = torch.frombuffer(self._buffer, dtype=torch.float64).unbind()
-        starts = range(0, size * count, size)
-        self._rows = [(8 * at, dict(zip(self._names, cells[at : at + size], strict=True))) for at in starts]
+    def _values(self) -> dict[str, float]:
+        return {name: value for names, values in self._used for name, value in zip(names, values, strict=True)}
 
-    def write(self) -> None:
-        """Log what was shown, if Lightning logs this batch."""
-        trainer = self._trainer
-        step = internals.logging_step(trainer)
-        if step is None or not self._shown or not trainer.loggers:
-            return
-        step = int(trainer.callback_metrics.get("step", step))  # `self.log("step", ...)` sets the axis.
-        for logger in trainer.loggers:
-            logger.log_metrics(dict(zip(self._names, self._shown, strict=True)), step=step)
+    def _before_read(self) -> None:
+        if not self._in_callback_metrics:
+            self._in_callback_metrics, values = True, self._values()
+            tensors = torch.tensor(list(values.values()), dtype=torch.float64, device="cpu").unbind()
+            internals.metric_stores(self._trainer)[0].update(zip(values, tensors, strict=True))
+
+    def _on_batch_logged(self, step: int, theirs: dict[str, Any]) -> None:
+        for logger in self._trainer.loggers if self._used else ():
+            logger.log_metrics(self._values() | {"epoch": self._trainer.current_epoch}, step=step)

@@ -5,7 +5,7 @@ from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_lr.control.history import Event, sentence
 from lightning_lr.schedules import checks
-from lightning_lr.trainer import neighbours
+from lightning_lr.trainer import other_callbacks
 
 
 def say(line: str) -> None:
@@ -30,5 +30,5 @@ class Warner:
             checks.warn(message)
 
     def about_length(self, message: str, topic: str | None = None) -> None:
-        if not neighbours.is_trial(self._trainer):
+        if not other_callbacks.is_dev_run(self._trainer):
             self(message, topic)

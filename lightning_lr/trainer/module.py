@@ -4,40 +4,82 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 from torch.optim import Optimizer
 
+from lightning_lr.compat.base import DropIn
+from lightning_lr.compat.paddle import LearningRateDecay
 from lightning_lr.control.cooldown import Cooldown
 from lightning_lr.control.plateau import Plateau
+from lightning_lr.optim.binding import GroupSelection
 from lightning_lr.schedules import checks
 from lightning_lr.schedules.base import Schedule
+from lightning_lr.schedules.choices import Interval, OnChange
+from lightning_lr.schedules.lengths import Length
 from lightning_lr.schedules.value import Value, is_form
-from lightning_lr.trainer import internals, neighbours
-from lightning_lr.trainer.callback import ScheduleCallback, schedule_callbacks
-from lightning_lr.trainer.from_flags import FromFlags
+from lightning_lr.trainer import internals, other_callbacks
+from lightning_lr.trainer.callback import ScheduleCallback
+from lightning_lr.trainer.claims import requests_in
+from lightning_lr.trainer.coordinator import Coordinator
 
 AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
 
 
-def with_schedule(module: Any, optimizer: AnyOptimizer, schedule: Any = None, **options: Any) -> AnyOptimizer:
-    """Schedule an optimizer from within `configure_optimizers`, and return it.
+def with_schedule(
+    module: Any,
+    optimizer: AnyOptimizer,
+    schedule: Schedule | LearningRateDecay | Callable[[Optimizer], DropIn] | None = None,
+    *,
+    plateau: Plateau | None = None,
+    cooldown: Cooldown | None = None,
+    interval: Interval | None = None,
+    groups: GroupSelection = None,
+    hyperparameter: str = "lr",
+    new_group_warmup: Length = 0,
+    total_steps: int | float | None = None,
+    on_change: OnChange = "follow",
+    log: bool = True,
+) -> AnyOptimizer:
+    """Schedule an optimizer from within `configure_optimizers`.
 
     Args:
         module: The LightningModule: `self`.
         optimizer: The optimizer to schedule.
-        schedule: As for `ScheduleCallback`.
-        options: The other keywords of `ScheduleCallback`.
+        schedule: The curve. This and the rest are as for `ScheduleCallback`.
+        plateau: Cuts the value when a metric stops improving.
+        cooldown: Ends the run with a fall from the value in use.
+        interval: "step", or "epoch" to hold the value through each epoch.
+        groups: The parameter groups to schedule, by name or index. By default all.
+        hyperparameter: Any numeric key of a group.
+        new_group_warmup: The warmup of a group that is added during the run.
+        total_steps: The run's length, in place of the one found from the Trainer.
+        on_change: What follows on resuming under another plan.
+        log: Whether the value is logged and shown.
+
+    Returns:
+        The optimizer, for `configure_optimizers` to return.
     """
-    if not neighbours.is_a(module, "LightningModule") or not hasattr(optimizer, "param_groups"):
+    if not other_callbacks.is_a(module, LightningModule) or not hasattr(optimizer, "param_groups"):
         raise TypeError("with_schedule takes the module, then the optimizer: with_schedule(self, optimizer, schedule).")
-    callback = ScheduleCallback(schedule, **options)
+    callback = ScheduleCallback(
+        schedule,
+        plateau=plateau,
+        cooldown=cooldown,
+        interval=interval,
+        groups=groups,
+        hyperparameter=hyperparameter,
+        new_group_warmup=new_group_warmup,
+        total_steps=total_steps,
+        on_change=on_change,
+        log=log,
+    )
     trainer = _trainer_of(module)
     if trainer is None:
         checks.warn("with_schedule has no effect outside a Trainer. In a loop of your own, use ScheduledLR.")
         return optimizer
-    _install(trainer, callback, "helper")
-    callback._given_optimizer = optimizer
-    callback._continue_from(trainer, internals.loaded_checkpoint(trainer))
+    callback._install(trainer, "helper", optimizer)
+    if loaded := internals.loaded_checkpoint(trainer):  # The callback comes too late for the hook that tells of it.
+        Coordinator.of(trainer).load_checkpoint(loaded)
     return optimizer
 
 
@@ -69,10 +111,9 @@ class ScheduleMixin:
     def current_lr(self) -> float | None:
         """The first scheduled group's rate for the update under way, or else the next. None before training."""
         trainer = _trainer_of(self)
-        for fit in (callback._fit for callback in schedule_callbacks(trainer)) if trainer else ():
-            if fit is not None and fit.rule.sets_rate and fit.binding.written:
-                return fit.binding.written[0]
-        return None
+        coordinator = trainer and Coordinator.latest(trainer)
+        bindings = [claim.binding for claim in coordinator.claims if claim.rule.sets_rate] if coordinator else []
+        return next((binding.written[0] for binding in bindings if binding.written), None)
 
 
 def _is_ours(setting: object) -> bool:
@@ -86,19 +127,19 @@ def _installing(hook: Callable[[Any], Any]) -> Callable[[Any], Any]:
         if type(module).configure_callbacks is not configure_callbacks:
             return returned  # Reached through super(): the outermost call does the work.
         callbacks, schedules = _listed(returned), _listed(module.configure_schedules())
-        for schedule in (each for each in schedules if not isinstance(each, ScheduleCallback)):
-            raise TypeError(f"configure_schedules returned {checks.brief(schedule)}: wrap it in ScheduleCallback(...).")
+        if wrong := [each for each in schedules if not isinstance(each, ScheduleCallback)]:
+            raise TypeError(f"configure_schedules returned {checks.brief(wrong[0])}: wrap it in ScheduleCallback(...).")
         trainer = _trainer_of(module)
         if trainer is None:
             return callbacks + schedules
         # Returned from here, they would make Lightning drop every ScheduleCallback given to the Trainer.
         schedules += [callback for callback in callbacks if isinstance(callback, ScheduleCallback)]
-        earlier = [callback for callback in schedule_callbacks(trainer) if callback._made_by == "mixin"]
+        earlier = [callback for callback, request in requests_in(trainer) if request.origin == "mixin"]
         if trainer.state.fn == "fit" or not earlier:
             for callback in earlier:
-                neighbours.remove(trainer, callback)
+                other_callbacks.remove(trainer, callback)
             for callback in schedules:
-                _install(trainer, callback, "mixin")
+                callback._install(trainer, "mixin")
         return [callback for callback in callbacks if not isinstance(callback, ScheduleCallback)]
 
     configure_callbacks.installs_schedules = True  # type: ignore[attr-defined]
@@ -114,12 +155,4 @@ def _trainer_of(module: Any) -> Trainer | None:
         trainer: Trainer = module.trainer
     except (AttributeError, RuntimeError):
         return None
-    return trainer if neighbours.is_a(trainer, "Trainer") else None
-
-
-def _install(trainer: Trainer, callback: ScheduleCallback, made_by: str) -> None:
-    for flagged in schedule_callbacks(trainer):
-        if isinstance(flagged, FromFlags):
-            flagged.overrule(callback)
-    callback._made_by = made_by
-    neighbours.place(trainer, callback)
+    return trainer if other_callbacks.is_a(trainer, Trainer) else None

@@ -1,19 +1,43 @@
 """The callback's options, checked once."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from lightning_lr.compat.base import Translation, translate
 from lightning_lr.control.cooldown import Cooldown
 from lightning_lr.control.plateau import Plateau
-from lightning_lr.control.resume import ON_CHANGE
-from lightning_lr.optim.binding import tidy_hyperparameter, tidy_selection
+from lightning_lr.optim.binding import normalize_hyperparameter, normalize_selection
 from lightning_lr.schedules import checks
 from lightning_lr.schedules.base import Schedule, as_schedule
+from lightning_lr.schedules.choices import Interval, OnChange
 from lightning_lr.schedules.decays import Constant
-from lightning_lr.schedules.lengths import Length, tidy
+from lightning_lr.schedules.lengths import Length, normalize
 from lightning_lr.schedules.value import as_value
+from lightning_lr.trainer.checkpoint import KEY_PREFIX
+
+DEFAULTS: dict[str, Any] = {
+    "schedule": None,
+    "plateau": None,
+    "cooldown": None,
+    "interval": None,
+    "optimizer": None,
+    "groups": None,
+    "hyperparameter": "lr",
+    "new_group_warmup": 0,
+    "total_steps": None,
+    "on_change": "follow",
+    "log": True,
+}
+
+
+def given_options(**options: Any) -> dict[str, Any]:
+    """Those that differ from their defaults."""
+    options["schedule"] = _translated(options.get("schedule"))
+    return {
+        name: value
+        for name, value in options.items()
+        if type(value) is not type(DEFAULTS[name]) or value != DEFAULTS[name]
+    }
 
 
 @dataclass(frozen=True)
@@ -34,8 +58,24 @@ class Rule:
     def sets_rate(self) -> bool:
         return self.hyperparameter == "lr"
 
+    def state_key(self, optimizer: int | None) -> str:
+        """It names what the rule owns and not its plan, which may change between runs."""
+        owned = {
+            "hyperparameter": None if self.sets_rate else self.hyperparameter,
+            "optimizer": optimizer,
+            "groups": self.groups,
+        }
+        named = {name: value for name, value in owned.items() if value is not None}
+        return f"{KEY_PREFIX}{named or ''}"
+
+    def overlaps(self, other: "Rule") -> bool:
+        same_optimizer = None in (self.optimizer, other.optimizer) or self.optimizer == other.optimizer
+        same_groups = self.groups is None or other.groups is None or bool(set(self.groups) & set(other.groups))
+        return self.hyperparameter == other.hyperparameter and same_optimizer and same_groups
+
     @classmethod
-    def of(cls, options: Mapping[str, Any]) -> "Rule":
+    def of(cls, options: dict[str, Any]) -> "Rule":
+        options = DEFAULTS | options
         given = options["schedule"]
         if isinstance(given, Translation):
             translation = given
@@ -50,16 +90,16 @@ class Rule:
             cooldown=as_value(Cooldown, options["cooldown"]),
             interval=_interval(options["interval"], translation.interval, getattr(given, "_interval", "step")),
             optimizer=None if optimizer is None else checks.whole_number("optimizer", optimizer),
-            groups=tidy_selection(translation.groups if options["groups"] is None else options["groups"]),
-            hyperparameter=tidy_hyperparameter(options["hyperparameter"]),
-            new_group_warmup=tidy("new_group_warmup", options["new_group_warmup"]),
+            groups=normalize_selection(translation.groups if options["groups"] is None else options["groups"]),
+            hyperparameter=normalize_hyperparameter(options["hyperparameter"]),
+            new_group_warmup=normalize("new_group_warmup", options["new_group_warmup"]),
             total_steps=None if total is None else checks.whole_number("total_steps", total, at_least=1),
-            on_change=checks.choice("on_change", options["on_change"], ON_CHANGE),
+            on_change=checks.choice("on_change", options["on_change"], OnChange),
             log=checks.flag("log", options["log"]),
         )
 
 
-def translated(schedule: Any) -> Any:
+def _translated(schedule: Any) -> Any:
     """A factory becomes its plan at once: a lambda could not be sent to spawned processes."""
     is_schedule_class = isinstance(schedule, type) and issubclass(schedule, Schedule)
     if callable(schedule) and not is_schedule_class and not hasattr(schedule, "_as_schedule"):
@@ -70,7 +110,7 @@ def translated(schedule: Any) -> Any:
 def _interval(given: str | None, decided: str | None, usual: str) -> str:
     if given is None:
         return decided or usual
-    interval = checks.choice("interval", given, ("step", "epoch"))
+    interval: str = checks.choice("interval", given, Interval)
     if decided not in (None, interval):
         raise ValueError(
             f"interval={interval!r} contradicts the scheduler, which counts {decided}s (for timm, t_in_epochs "

@@ -4,9 +4,10 @@ earlier, setting the data up would lose a stateful loader's position."""
 import math
 
 from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import GradientAccumulationScheduler
 
 from lightning_lr.schedules.run import Run
-from lightning_lr.trainer import internals, neighbours
+from lightning_lr.trainer import internals, other_callbacks
 
 EpochSizes = tuple[tuple[int, int], ...]
 
@@ -15,8 +16,8 @@ def counts_batches(trainer: Trainer) -> bool:
     """Under manual optimization a step is a batch, unless `max_steps` is what will end the run."""
     if trainer.lightning_module.automatic_optimization:
         return False
-    most_steps = (_max_epochs(trainer) or math.inf) * trainer.num_training_batches * len(trainer.optimizers)
-    return trainer.max_steps == -1 or trainer.max_steps >= most_steps or neighbours.is_trial(trainer)
+    most_steps = (_epoch_limit(trainer) or math.inf) * trainer.num_training_batches * len(trainer.optimizers)
+    return trainer.max_steps == -1 or trainer.max_steps >= most_steps or other_callbacks.is_dev_run(trainer)
 
 
 def measure(trainer: Trainer, interval: str, total_steps: int | None, past: EpochSizes = (), epoch: int = 0) -> Run:
@@ -30,12 +31,12 @@ def measure(trainer: Trainer, interval: str, total_steps: int | None, past: Epoc
         run = Run.limited(total_steps, None, sizes, interval)
     else:
         max_steps = None if trainer.max_steps == -1 or counts_batches(trainer) else trainer.max_steps
-        run = Run.limited(max_steps, _max_epochs(trainer), sizes, interval)
+        run = Run.limited(max_steps, _epoch_limit(trainer), sizes, interval)
     return trainer.strategy.broadcast(run)  # Loaders of unequal length must not give the ranks unequal rates.
 
 
-def _max_epochs(trainer: Trainer) -> int | None:
-    swa = neighbours.find(trainer, "StochasticWeightAveraging")
+def _epoch_limit(trainer: Trainer) -> int | None:
+    swa = other_callbacks.find_swa(trainer)
     epochs = trainer.max_epochs if swa is None else internals.epochs_before_swa_added_one(swa)
     return None if epochs == -1 else epochs
 
@@ -46,7 +47,7 @@ def _epoch_sizes(trainer: Trainer) -> EpochSizes:
         return ()
     if not trainer.lightning_module.automatic_optimization:
         return ((0, int(batches)),) if counts_batches(trainer) or len(trainer.optimizers) == 1 else ()
-    scheduler = neighbours.find(trainer, "GradientAccumulationScheduler")
+    scheduler = other_callbacks.find(trainer, GradientAccumulationScheduler)
     accumulation = {0: trainer.accumulate_grad_batches} if scheduler is None else {0: 1, **scheduler.scheduling}
     # Lightning steps on a ragged last batch; a strategy that accumulates by itself does not.
     rounded = math.floor if trainer.strategy.handles_gradient_accumulation else math.ceil
@@ -57,7 +58,7 @@ def _without_repeats(sizes: list[tuple[int, int]]) -> EpochSizes:
     return tuple(pair for index, pair in enumerate(sizes) if index == 0 or pair[1] != sizes[index - 1][1])
 
 
-def epochs_done(trainer: Trainer, run: Run, step: int) -> int:
+def epochs_done(trainer: Trainer, step: int) -> int:
     """For a checkpoint without our own count. Lightning's is one short if it was saved in a validation."""
-    epoch = trainer.current_epoch
+    epoch, run = trainer.current_epoch, Run(epoch_sizes=_epoch_sizes(trainer))
     return epoch + 1 if run.epoch_sizes and step == run.step_at(epoch + 1) else epoch

@@ -123,7 +123,6 @@ def test_every_form_gives_an_equal_schedule(schedule):
 
 
 def check_stepping(schedule, total, peaks):
-    """A scheduler that is only stepped takes shortcuts, which must give the curve's own floats."""
     curve, optimizer = curve_of(schedule, total), plain_optimizer(*peaks)
     scheduler = lr.ScheduledLR(optimizer, schedule, total_steps=total, steps_per_epoch=4)
     for tick in range(total + 3):

@@ -1,12 +1,15 @@
+import inspect
 import math
 import pickle
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import GradientAccumulationScheduler
+from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import Checkpoint, GradientAccumulationScheduler
 from torch.utils.data import DataLoader
 
 from lightning_lr import WSD, Constant, Cosine, Exponential, Function, Linear, MultiStep, Plateau, ScheduleCallback
+from lightning_lr.trainer.rule import DEFAULTS
 from tests.harness import COSINE_10_WARMUP_2, Stream, Toy, at_step, close, fit, loader, on, rates, stop, used
 
 
@@ -197,3 +200,45 @@ def test_a_used_callback_can_be_pickled():
     callback = ScheduleCallback(Linear())
     fit(callback, max_steps=2)
     assert rates(pickle.loads(pickle.dumps(callback)), max_steps=4) == falling(4)
+
+
+def test_it_shows_its_options_and_they_cannot_be_set():
+    callback = ScheduleCallback(Cosine(warmup=2), plateau=Plateau(patience=1), interval="epoch")
+    assert (
+        repr(callback) == "ScheduleCallback(schedule=Cosine(warmup=2), plateau=Plateau(patience=1), interval='epoch')"
+    )
+    assert (callback.schedule, callback.plateau, callback.cooldown) == (Cosine(warmup=2), Plateau(patience=1), None)
+    with pytest.raises(AttributeError):
+        callback.schedule = Linear()
+
+
+def test_the_rules_defaults_are_the_callbacks():
+    assert {name: p.default for name, p in inspect.signature(ScheduleCallback).parameters.items()} == DEFAULTS
+
+
+def test_the_state_may_be_read_at_any_moment_and_that_changes_nothing():
+    class Late(Toy):
+        def on_train_epoch_end(self):
+            self.log("late", 1.0)
+
+    def run(reading):
+        rule = ScheduleCallback(Exponential(0.9), interval="epoch", plateau=Plateau("late", factor=0.5, patience=0))
+
+        def read(*args, **kwargs):
+            if reading:
+                assert rule.state_dict() == rule.state_dict()
+
+        hooks = dict.fromkeys((name for name in dir(Callback) if name.startswith("on_")), read)
+        before, last = type("Before", (Callback,), hooks)(), type("Last", (Checkpoint,), hooks)()
+        return rates(before, rule, last, model=Late(), max_epochs=4, enable_checkpointing=True), rule.state_dict()
+
+    assert run(True) == run(False)
+    assert run(True)[0][::4] == close([1, 0.9, 0.81 / 2, 0.729 / 4])
+
+
+def test_a_state_loaded_by_hand_can_be_read():
+    callback, other = ScheduleCallback(Constant(warmup=2)), ScheduleCallback(Constant(warmup=2))
+    fit(callback, max_steps=4)
+    other.load_state_dict(callback.state_dict())
+    assert (other.events, other.state_dict()) == (callback.events, callback.state_dict())
+    assert other.events[0]["kind"] == "warmup_end"

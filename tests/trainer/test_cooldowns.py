@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_lr import Constant, Cooldown, Linear, Plateau, ScheduleCallback
@@ -197,3 +198,9 @@ def test_a_request_needs_a_cooldown_and_a_run():
         ScheduleCallback().start_cooldown()
     with pytest.raises(ValueError, match="during training"):
         cooling().start_cooldown()
+
+
+def test_a_users_own_class_named_timer_is_not_lightnings(one_minute_a_batch):
+    own = type("Timer", (Callback,), {})()
+    values = rates(own, cooling("4min", when="deadline"), one_minute_a_batch(), max_time={"minutes": 10})
+    assert values == close([1] * 6 + FALL)

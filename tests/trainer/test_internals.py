@@ -1,12 +1,26 @@
 """Each use of Lightning's private attributes, pinned against its public behaviour."""
 
+import pickle
+
 import pytest
 import torch
 from lightning.pytorch.callbacks import StochasticWeightAveraging
+from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.strategies import ModelParallelStrategy
 
+from lightning_lr import Cooldown, Linear, ScheduleCallback
 from lightning_lr.trainer import internals
-from tests.harness import Toy, at_step, checkpoint_at, every_step, fit, needs_lightning, on, stop, trainer_with
+from tests.harness import (
+    LIGHTNING,
+    Toy,
+    at_step,
+    checkpoint_at,
+    every_step,
+    fit,
+    on,
+    stop,
+    trainer_with,
+)
 
 
 def at_each(hook, read, *callbacks, **options):
@@ -15,18 +29,51 @@ def at_each(hook, read, *callbacks, **options):
     return seen
 
 
-def test_logging_step():
+def test_listen_to_logging():
+    logged, reads = [], []
+
+    def listen(trainer):
+        internals.listen_to_logging(trainer, lambda: reads.append(1), lambda step, _: logged.append(step))
+
     options = {"batches": 8, "max_epochs": 1, "accumulate_grad_batches": 2, "log_every_n_steps": 2}
-    assert at_each("on_train_batch_end", internals.logging_step, **options) == [
-        None,
-        None,
-        None,
-        1,
-        None,
-        None,
-        None,
-        3,
-    ]
+    trainer = fit(on("on_train_start", listen), logger=CSVLogger("csv"), **options)
+    assert logged == [1, 3]
+    assert (trainer.callback_metrics["val_loss"], reads) == (1, [1])
+    internals.stop_listening(trainer)
+    assert (trainer.callback_metrics["val_loss"], reads) == (1, [1])
+
+
+def test_a_trainer_can_be_pickled_during_the_fit():
+    """As for a loader's spawned workers, where its collate function is a method of the datamodule."""
+
+    class Plain(Toy):
+        __reduce__ = lambda self: (Toy, ())  # noqa: E731
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.groups())
+
+        def on_train_start(self):
+            copies.append(pickle.loads(pickle.dumps(self.trainer._logger_connector)))
+
+    copies = []
+    fit(ScheduleCallback(Linear()), model=Plain(), batches=range(2), val=None, max_steps=2)
+    assert type(copies[0]) is type(trainer_with()._logger_connector)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        (lambda trainer: trainer.fit_loop.epoch_loop, "_batches_that_stepped"),
+        (lambda trainer: trainer.fit_loop.epoch_loop.val_loop, "_trainer_fn"),
+        (lambda trainer: trainer.checkpoint_callback, "_last_global_step_saved"),
+    ],
+)
+def test_a_missing_attribute_is_an_error_before_the_first_step(owner, name):
+    model = Toy()
+    remove = on("on_fit_start", lambda trainer: delattr(owner(trainer), name))
+    with pytest.raises(RuntimeError, match=f"{name}, which Lightning {LIGHTNING} does not have"):
+        fit(remove, ScheduleCallback(cooldown=Cooldown(2)), every_step(), model=model, max_steps=4)
+    assert model.global_step == 0
 
 
 def test_metric_stores():
@@ -68,21 +115,6 @@ def test_run_validation_disturbs_nothing():
 
     model = Toy(metric=lambda module: float(module.current_epoch))
     assert at_each("on_train_start", aside, model=model, max_steps=1) == [(True, True, True, 7)]
-
-
-@pytest.mark.parametrize("step", [2, 4])
-def test_count_saved_batch(step):
-    path = checkpoint_at(step, max_epochs=2)
-    assert fit(on("on_train_start", internals.count_saved_batch), max_epochs=2, ckpt=path).global_step == 8
-
-
-@needs_lightning("2.5")
-def test_mend_epoch_counters():
-    def run(*callbacks, ckpt):
-        return fit(on("on_train_batch_start", internals.mend_epoch_counters), *callbacks, max_epochs=5, ckpt=ckpt)
-
-    run(every_step("again"), ckpt=checkpoint_at(4, max_epochs=5))
-    assert run(ckpt="again/step=12.ckpt").global_step == 20
 
 
 def test_epochs_before_swa_added_one():

@@ -197,7 +197,7 @@ def test_the_checkpoint_of_format_version_1():
 
 
 @pytest.mark.parametrize(
-    ("change", "message"), [({"version": 2}, "Upgrade"), ({"step": "six"}, "damaged"), ({"loop": None}, "damaged")]
+    ("change", "message"), [({"version": 3}, "Upgrade"), ({"step": "six"}, "damaged"), ({"loop": None}, "damaged")]
 )
 def test_unreadable_state_is_an_error_before_any_update(change, message):
     checkpoint = torch.load(checkpoint_at(6, version_1_plan(), max_epochs=2), weights_only=True)

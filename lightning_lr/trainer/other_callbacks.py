@@ -1,19 +1,42 @@
-"""Lightning's other parts. They are known by class name, which `pytorch_lightning` shares."""
+"""Lightning's other parts, under both of the names that it is installed as."""
 
-from typing import Any
+import functools
+import importlib
+from typing import Any, TypeGuard, TypeVar
 
 from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import (
+    BackboneFinetuning,
+    BaseFinetuning,
+    Checkpoint,
+    EarlyStopping,
+    LearningRateMonitor,
+    ProgressBar,
+    StochasticWeightAveraging,
+)
 from torch.optim import Optimizer
 from torch.optim.swa_utils import SWALR
 
 from lightning_lr.trainer import internals
 
-
-def is_a(thing: object, *class_names: str) -> bool:
-    return any(cls.__name__ in class_names for cls in type(thing).__mro__)
+T = TypeVar("T")
 
 
-def is_trial(trainer: Trainer) -> bool:
+@functools.cache
+def under_both_names(cls: type) -> tuple[type, ...]:
+    """A class of `lightning.pytorch`, and its twin in `pytorch_lightning` where that is installed."""
+    try:
+        twin = importlib.import_module(cls.__module__.replace("lightning.pytorch", "pytorch_lightning", 1))
+    except ImportError:
+        return (cls,)
+    return cls, getattr(twin, cls.__name__)
+
+
+def is_a(thing: object, cls: type[T]) -> TypeGuard[T]:
+    return isinstance(thing, under_both_names(cls))  # type: ignore[arg-type]
+
+
+def is_dev_run(trainer: Trainer) -> bool:
     """A `fast_dev_run` is cut short on purpose."""
     return bool(getattr(trainer, "fast_dev_run", False))
 
@@ -27,15 +50,25 @@ def set_callbacks(trainer: Trainer, callbacks: list[Callback]) -> None:
     trainer.callbacks = callbacks  # type: ignore[attr-defined]
 
 
-def find(trainer: Trainer, class_name: str) -> Any:
-    return next((callback for callback in callbacks_of(trainer) if is_a(callback, class_name)), None)
+def find_all(trainer: Trainer, cls: type[T]) -> list[T]:
+    return [callback for callback in callbacks_of(trainer) if is_a(callback, cls)]
+
+
+def find(trainer: Trainer, cls: type[T]) -> T | None:
+    return next(iter(find_all(trainer, cls)), None)
+
+
+def find_swa(trainer: Trainer) -> StochasticWeightAveraging | None:
+    return find(trainer, StochasticWeightAveraging)
 
 
 def place(trainer: Trainer, callback: Callback) -> None:
     """Put a callback ahead of those that read its values, restore groups or save its state."""
     present = callbacks_of(trainer)
-    later = ("LearningRateMonitor", "BaseFinetuning", "Checkpoint")
-    index = next((i for i, c in enumerate(present) if c is callback or is_a(c, *later)), len(present))
+    later = (LearningRateMonitor, BaseFinetuning, EarlyStopping, Checkpoint)
+    index = next(
+        (i for i, c in enumerate(present) if c is callback or any(is_a(c, cls) for cls in later)), len(present)
+    )
     others = [other for other in present if other is not callback]
     set_callbacks(trainer, [*others[:index], callback, *others[index:]])
 
@@ -74,7 +107,7 @@ def swa_has_started(trainer: Trainer) -> bool:
 
 def is_ramped_backbone(trainer: Trainer, group: dict[str, Any]) -> bool:
     """Whether this late group is the one that `BackboneFinetuning` adds and then ramps."""
-    if find(trainer, "BackboneFinetuning") is None or not group["params"]:
+    if find(trainer, BackboneFinetuning) is None or not group["params"]:
         return False
     backbone = trainer.lightning_module.get_submodule("backbone")
     return any(parameter is group["params"][0] for parameter in backbone.parameters())
@@ -87,5 +120,7 @@ def groups_may_join(trainer: Trainer) -> bool:
 
 def validate_aside(trainer: Trainer, epoch: int) -> None:
     """A validation outside Lightning's own order, which saves no checkpoint and stops no run."""
-    left_out = ("Checkpoint", "EarlyStopping", "ProgressBar")
-    internals.run_validation(trainer, [c for c in callbacks_of(trainer) if not is_a(c, *left_out)], epoch)
+    left_out = (Checkpoint, EarlyStopping, ProgressBar)
+    internals.run_validation(
+        trainer, [c for c in callbacks_of(trainer) if not any(is_a(c, cls) for cls in left_out)], epoch
+    )

@@ -26,8 +26,8 @@ def test_state_survives_json():
 
 
 def test_a_newer_version_says_to_upgrade():
-    with pytest.raises(ValueError, match="format version 2.*Upgrade"):
-        new().load_state_dict(saved() | {"version": 2})
+    with pytest.raises(ValueError, match="format version 3.*Upgrade"):
+        new().load_state_dict(saved() | {"version": 3})
 
 
 def places(state, path=()):
@@ -63,3 +63,12 @@ def test_events_are_bounded_and_keep_both_ends():
         scheduler.observe(1.0)
     steps = [event["step"] for event in scheduler.events]
     assert (len(steps), steps[0], steps[-1]) == (200, 2, 1001)
+
+
+def test_a_new_entry_a_new_kind_of_event_and_a_scale_above_one_are_no_damage():
+    state, scheduler = saved() | {"later": 1}, new()
+    state["history"]["events"].append({"kind": "later", "step": 3, "epoch": 0})
+    state["plateau_progress"] |= {"scale": 2.0, "scale_in_use": 2.0}
+    scheduler.load_state_dict(state)
+    assert current(scheduler.optimizer) == pytest.approx([1 + math.cos(math.pi / 4)])
+    assert scheduler.events[-1]["kind"] == "later"

@@ -1,0 +1,33 @@
+"""Leads from the values in use to a new curve, with no jump."""
+
+from dataclasses import dataclass
+
+from lightning_lr.control.plan import Baseline, Place
+from lightning_lr.control.progress import Progress
+
+
+@dataclass
+class Smoothing:
+    since: float  # A tick.
+    start_values: dict[Place, float]
+
+    def end(self, baseline: Baseline) -> float | None:
+        """The tick by which the values have met the new curve."""
+        curve = baseline.curve
+        if self.since < curve.warmup:
+            return curve.warmup
+        return baseline.plan.run.total if curve.length is None else curve.length
+
+    def apply(self, values: list[float], progress: Progress, baseline: Baseline) -> list[float]:
+        """The gap to the new curve closes as that curve nears its end, or evenly where it is flat."""
+        tick, since, end = progress.tick(baseline.interval), self.since, self.end(baseline)
+        if end is None or tick >= end:
+            return values
+        smoothed = []
+        columns = zip(baseline.places, baseline.peaks, values, baseline.at(since), baseline.at(end), strict=True)
+        for place, peak, value, first, last in columns:
+            start = self.start_values.get(place, first)
+            left = (end - tick) / (end - since) if first == last else (value - last) / (first - last)
+            moved = value + (start - first) * min(max(left, 0.0), 1.0)
+            smoothed.append(start if tick == since else min(max(moved, 0.0), max(start, value, peak)))
+        return smoothed

@@ -1,0 +1,85 @@
+"""A plan in words: its phases, and what in it deserves a warning before the run."""
+
+import math
+from itertools import islice
+
+from lightning_lr.control.controller import Controller
+from lightning_lr.control.plan import Baseline, Group
+from lightning_lr.control.progress import Progress
+from lightning_lr.schedules.curves import InPeak
+
+_PHASES_IN_A_LINE = 8
+
+
+def phases(baseline: Baseline, most: int, end: int | None) -> list[tuple[str, int, int | None]]:
+    """The name, start and end of the phases before `end`. Those after the first `most` count as one."""
+    run = baseline.plan.run
+    found = [(phase.name, run.position(phase.start)) for phase in islice(baseline.curve.phases(), most + 1)]
+    found[most:] = [("and so on", start) for _, start in found[most:]]
+    found = [(name, start) for name, start in found if end is None or start < max(end, 1)]
+    ends = [*(start for _, start in found[1:]), end]
+    return [(name, start, stop) for (name, start), stop in zip(found, ends, strict=False)]
+
+
+def summary(baseline: Baseline) -> str:
+    run = baseline.plan.run
+    listed = ", ".join(
+        f"{name} from {start}" if end is None else f"{name} {start}-{end}"
+        for name, start, end in phases(baseline, _PHASES_IN_A_LINE, run.end)
+    )
+    length = f"{run.unit}s with no known end" if run.end is None else f"{run.end} {run.unit}s"
+    return f"{length}{', held through each epoch' if run.interval == 'epoch' else ''}: {listed}"
+
+
+def headline(controller: Controller) -> str:
+    state, peaks = controller.state, controller.baseline.peaks
+    if not peaks:
+        subject = f"{state.hyperparameter}, waiting for its groups,"
+    elif len(peaks) == 1:
+        subject = f"{state.groups[0].name} (peak {peaks[0]:.4g})"
+    else:
+        subject = f"{state.hyperparameter} ({len(peaks)} groups, peaks {min(peaks):.4g} to {max(peaks):.4g})"
+    return f"{subject} over {summary(controller.baseline)}"
+
+
+def plan_warnings(controller: Controller) -> list[str]:
+    return [*dict.fromkeys(controller.baseline.span.warnings), *warnings_for(controller, controller.state.groups)]
+
+
+def warnings_for(controller: Controller, groups: list[Group]) -> list[str]:
+    if groups and not any(group.peak for group in groups):
+        return [f"{groups[0].name} has a peak of 0, and so stays 0. Give the optimizer its peak value."]
+    curve, end = controller.baseline.curve, getattr(controller.plan.schedule, "end_value", None) or 0.0
+    if curve.length is not None and curve.in_peak is not InPeak.PROPORTIONAL:
+        end = curve.at(curve.length, 0.0)
+    lowest = min((group for group in groups if group.peak), key=lambda group: group.peak, default=None)
+    if controller.state.hyperparameter != "lr" or lowest is None or end <= lowest.peak:
+        return []
+    return [
+        f"end_value={end:.4g} lies above the peak of {lowest.name} ({lowest.peak:.4g}), so that rate rises "
+        "instead of falling. Use end_factor, which is relative to each group's peak."
+    ]
+
+
+def idle_epoch(epoch: int, tense: str = "will be") -> str:
+    return (
+        f"The rate {tense} 0 for the whole of epoch {epoch}, so nothing is learnt in it. In a warmup by epochs, "
+        "give start_factor; after a schedule's end, give end_factor or a longer length."
+    )
+
+
+def foreseen_idle_epoch(controller: Controller) -> str | None:
+    """The two common causes: a warmup by epochs from 0, and a schedule that ends before the run."""
+    state, run, end = controller.state, controller.plan.run, controller.baseline.curve.length
+    if state.hyperparameter != "lr" or state.cooling is not None or not any(controller.baseline.peaks):
+        return None
+    if run.interval == "epoch" and not any(controller.values()):
+        return idle_epoch(state.progress.epoch)
+    if end is None or run.total is None or end >= run.total or any(controller.values(Progress.at_tick(end))):
+        return None
+    if run.interval == "epoch":
+        return idle_epoch(max(math.ceil(end), state.progress.epoch))
+    if not run.epoch_sizes:
+        return None
+    epoch = max(math.ceil(run.epoch_at(math.ceil(end))), state.progress.epoch)
+    return idle_epoch(epoch) if run.step_at(epoch + 1) <= run.total else None

@@ -1,0 +1,71 @@
+"""Reads plain saved values one by one, so that any damage is named before it can do harm."""
+
+import numbers
+from collections.abc import Iterable
+from typing import Any
+
+from lightning_lr.schedules.checks import brief
+
+_LARGEST_COUNT = 1e18
+_LARGEST_NUMBER = 1e308
+
+
+def damaged(reason: str) -> ValueError:
+    return ValueError(
+        f"The saved lightning_lr state is damaged: {reason}. Resume from another checkpoint, or delete this "
+        "state from it to continue at its global_step without the plateau's history."
+    )
+
+
+class Fields:
+    """A saved dict, or a list by its indices. Each method returns one entry, checked."""
+
+    def __init__(self, saved: object, path: str) -> None:
+        if not isinstance(saved, dict | list | tuple):
+            raise damaged(f"{path} is {brief(saved)}")
+        self._saved: dict[Any, Any] = saved if isinstance(saved, dict) else dict(enumerate(saved))
+        self._path = path
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._saved
+
+    def raw(self, key: str | int) -> Any:
+        if key not in self._saved:
+            raise damaged(f"{self._path} lacks {key!r}")
+        return self._saved[key]
+
+    def checked(self, key: str | int, valid: bool) -> Any:
+        if not valid:
+            raise damaged(f"{self._path}.{key} is {brief(self.raw(key))}")
+        return self.raw(key)
+
+    def is_set(self, key: str) -> bool:
+        return self.raw(key) is not None
+
+    def of_type(self, key: str | int, kind: type) -> Any:
+        return self.checked(key, isinstance(self.raw(key), kind))
+
+    def one_of(self, key: str, options: Iterable[object]) -> Any:
+        return self.checked(key, isinstance(self.raw(key), str | None) and self.raw(key) in options)
+
+    def number(self, key: str | int, lowest: float = 0, highest: float = _LARGEST_NUMBER) -> float:
+        value = self.raw(key)
+        is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+        self.checked(key, is_number and lowest <= value <= highest)
+        return value if type(value) is int else float(value)
+
+    def ticks(self, key: str | int) -> float:
+        return self.number(key, highest=_LARGEST_COUNT)
+
+    def count(self, key: str | int, lowest: int = 0) -> int:
+        """A whole float is one too: `max_steps=1e4` was saved as such."""
+        return int(self.checked(key, self.number(key, lowest, _LARGEST_COUNT) % 1 == 0))
+
+    def section(self, key: str | int) -> "Fields":
+        return Fields(self.raw(key), f"{self._path}.{key}")
+
+    def items(self, key: str) -> list[Any]:
+        return list(self.checked(key, isinstance(self.raw(key), list | tuple)))
+
+    def sections(self, key: str) -> list["Fields"]:
+        return [Fields(item, f"{self._path}.{key}") for item in self.items(key)]

@@ -1,0 +1,57 @@
+"""What the launched code asks for, before anything has happened."""
+
+from dataclasses import dataclass, replace
+
+from lightning_lr.control.plateau import Plateau
+from lightning_lr.schedules.base import Schedule, resolve
+from lightning_lr.schedules.curves import Curve
+from lightning_lr.schedules.run import Run, Span, UnknownLengthError
+
+Place = tuple[int, int]
+"""The index of an optimizer, and that of a parameter group within it."""
+
+
+@dataclass
+class Group:
+    place: Place
+    name: str
+    launched: float  # Its peak as `configure_optimizers` gave it. A hook or the LR finder may set another.
+    peak: float
+
+
+@dataclass(frozen=True)
+class Plan:
+    schedule: Schedule
+    plateau: Plateau | None
+    run: Run
+
+    @property
+    def needs_total(self) -> bool:
+        return needs(self.schedule, replace(self.run, total_steps=None, total_epochs=None))
+
+    @property
+    def needs_epoch_sizes(self) -> bool:
+        return needs(self.schedule, replace(self.run, epoch_sizes=()))
+
+
+def needs(schedule: Schedule, run: Run) -> bool:
+    """Whether the schedule asks for something that `run` does not know."""
+    try:
+        schedule._curve(Span.of(run))
+    except UnknownLengthError:
+        return True
+    return False
+
+
+class Baseline:
+    """A plan converted to ticks, for these groups: the values before any adjustment."""
+
+    def __init__(self, plan: Plan, groups: list[Group], kept_warmup: float | None) -> None:
+        self.plan, self.interval = plan, plan.run.interval
+        self.places, self.peaks = [group.place for group in groups], [group.peak for group in groups]
+        self.has_floor = plan.plateau is not None and plan.plateau._has_floor
+        self.span = Span.of(plan.run, self.peaks[0] if groups else 1.0, kept_warmup)
+        self.curve: Curve = resolve(plan.schedule, self.span)
+
+    def at(self, tick: float) -> list[float]:
+        return self.curve.values(tick, self.peaks)

@@ -1,0 +1,104 @@
+"""One rule at work on real optimizers. The callback and `ScheduledLR` both drive it."""
+
+import math
+from collections.abc import Container
+from dataclasses import replace
+from typing import NamedTuple
+
+from lightning_lr.control.controller import Controller
+from lightning_lr.control.history import Event
+from lightning_lr.control.plan import Group, Place, Plan
+from lightning_lr.control.progress import Progress
+from lightning_lr.control.resume import resume
+from lightning_lr.control.state import SavedRule, State
+from lightning_lr.optim.binding import Binding
+from lightning_lr.schedules.lengths import Length
+
+
+class Decision(NamedTuple):
+    """What a reading led to. A stall that is no cut is for the caller to act on."""
+
+    stalled: bool = False
+    cut: Event | None = None
+
+
+class Engine:
+    """Keeps the controller's groups in step with the optimizers', and writes its values. Building one writes nothing.
+
+    Args:
+        plan: What the launched code asks for.
+        binding: The values that the rule owns.
+        progress: Where the run stands.
+        saved: The rule to continue, if any.
+        on_change: What to do if that had another plan.
+        new_group_warmup: The warmup of a group that is added during the run.
+        late: The groups that had been added during the saved run. They were not launched with any peak.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        binding: Binding,
+        progress: Progress,
+        saved: SavedRule | None = None,
+        on_change: str = "follow",
+        new_group_warmup: Length = 0,
+        late: Container[Place] = (),
+    ) -> None:
+        self.binding, self._new_group_warmup = binding, new_group_warmup
+        self.change_of_plan: str | None = None
+        groups, known = binding.groups(), {group.place: group for group in saved.state.groups} if saved else {}
+        if saved is None:
+            self.controller = Controller(plan, State(binding.hyperparameter, groups, progress))
+        else:
+            groups = [known.get(group.place, group) if group.place in late else group for group in groups]
+            if saved.state.cooling is not None:  # A group that is new to the rule falls from where it is.
+                saved.state.cooling.start_values = self.held_values() | saved.state.cooling.start_values
+            self.controller, self.change_of_plan = resume(plan, groups, saved, on_change)
+        self.controller.advance(progress)
+        self._rename()
+        for group in self.controller.state.groups:
+            if group.place in late and group.place not in known:  # Saved before the rule had seen it.
+                self.controller.start_group(group, new_group_warmup)
+
+    def write(self) -> None:
+        self.binding.write(self.controller.values())
+
+    def held_values(self) -> dict[Place, float]:
+        """What the optimizers hold, whoever wrote it."""
+        return dict(zip((slot.place for slot in self.binding.slots), self.binding.read(), strict=True))
+
+    def next_values(self) -> dict[Place, float]:
+        return dict(zip(self.controller.baseline.places, self.controller.values(), strict=True))
+
+    def observe(self, metric: float, *, may_cut: bool = True) -> Decision:
+        num_bad_readings = self.controller.count_reading(metric)
+        if not num_bad_readings:
+            return Decision()
+        return Decision(True, self.controller.cut(metric, num_bad_readings) if may_cut else None)
+
+    def join_new_groups(self) -> dict[Place, Event]:
+        """Take on the groups that were added to the optimizers, where the run stands."""
+        controller, known = self.controller, len(self.binding.slots)
+        self.binding.adopt_new_groups()
+        new = self.binding.groups()[known:]
+        controller.set_groups(controller.state.groups + new)
+        self._rename()
+        return {group.place: controller.start_group(group, self._new_group_warmup) for group in new}
+
+    def _rename(self) -> None:
+        for group, name in zip(self.controller.state.groups, self.binding.names, strict=True):
+            group.name = name
+
+    def take_found_peaks(self) -> None:
+        """After a finder has run within the fit, whatever it left in a group is that group's peak."""
+        binding, state = self.binding, self.controller.state
+        groups: list[Group] = list(state.groups)
+        for index, (slot, value, written) in enumerate(
+            zip(binding.slots, binding.read(), binding.written, strict=True)
+        ):
+            if not math.isclose(value, written, rel_tol=1e-6):
+                slot.peak = value
+                groups[index] = replace(groups[index], peak=value * slot.scale)
+                state.record("peak_found", peak=groups[index].peak)
+        self.controller.set_groups(groups)

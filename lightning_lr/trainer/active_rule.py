@@ -1,0 +1,209 @@
+"""One rule within a Trainer: its engine, and what feeds it readings and starts its cooldown."""
+
+from collections.abc import Container
+from dataclasses import replace
+
+from lightning.pytorch import Trainer
+
+from lightning_lr.control import describe
+from lightning_lr.control.history import first_value
+from lightning_lr.control.plan import Place, Plan
+from lightning_lr.control.progress import Progress
+from lightning_lr.control.resume import goal_of
+from lightning_lr.optim.binding import group_labels
+from lightning_lr.optim.engine import Engine
+from lightning_lr.schedules.run import converting_to_steps
+from lightning_lr.trainer import cooldowns, other_callbacks, run_length
+from lightning_lr.trainer.checkpoint import Saved, SavedLoop
+from lightning_lr.trainer.claims import Claim
+from lightning_lr.trainer.cooldowns import CooldownTrigger
+from lightning_lr.trainer.messages import Warner, announce, say
+from lightning_lr.trainer.monitor import Monitor
+from lightning_lr.trainer.tracker import LoopTracker
+
+
+class ActiveRule:
+    """Building one works the plan out and gives its warnings. Nothing is written before `start`."""
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        claim: Claim,
+        tracker: LoopTracker,
+        saved: Saved | None,
+        late: Container[Place],
+        warn: Warner,
+    ) -> None:
+        self._trainer, self._tracker, self._warn = trainer, tracker, warn
+        self.claim, self.rule = claim, claim.rule
+        rule, progress = claim.rule, tracker.position.progress
+        earlier, loop = saved or (None, SavedLoop())
+        past = (earlier.run.epoch_sizes, progress.epoch) if earlier else ((), 0)
+        plan = Plan(rule.schedule, rule.plateau, run_length.measure(trainer, rule.interval, rule.total_steps, *past))
+        if earlier and earlier.state.cooling and earlier.state.cooling.finished and rule.cooldown is None:
+            warn("The checkpoint ends a cooldown, and this run has none: the schedule takes over again.")
+            earlier.state.cooling = None
+
+        self.trigger: CooldownTrigger | None = None
+        if rule.cooldown is not None and (earlier is None or earlier.state.cooling is None):
+            limits = run_length.measure(trainer, rule.interval, None, *past)
+            self.trigger = CooldownTrigger(trainer, rule.cooldown, limits, progress.step, loop.cooldown_requested, warn)
+        branch = self.trigger if rule.cooldown is not None and rule.cooldown.when == "resume" else None
+
+        claim.binding.adopt_new_groups()
+        if earlier is not None:
+            earlier.state.progress = progress
+            if branch:  # Before the plans are compared, since the new one must not move where it starts.
+                branch.begin(earlier.state, earlier.values, "at the resume")
+        self.engine = Engine(plan, claim.binding, progress, earlier, rule.on_change, rule.new_group_warmup, late)
+        if branch and earlier is None:
+            branch.begin(self.engine.controller.state, self.engine.held_values(), "at the resume")
+
+        self.monitor: Monitor | None = None
+        if (plateau := self.engine.controller.plan.plateau) is not None:
+            same_metric = earlier is not None and goal_of(earlier.plateau)[0] == goal_of(plateau.to_dict())[0]
+            remembered = loop.monitor if same_metric else replace(loop.monitor, seen=False, reading=None)
+            self.monitor = Monitor(trainer, plateau, tracker, remembered, self._on_metric, warn)
+        self.handed_to_swa = loop.handed_to_swa and other_callbacks.find_swa(trainer) is not None
+        self._write_failed = False
+        self._last_moving_epoch = progress.epoch if loop.epoch_batches else None
+        self._warn_of_plan()
+
+    def _warn_of_plan(self) -> None:
+        controller, warmup = self.engine.controller, self.rule.new_group_warmup
+        if self.engine.change_of_plan:
+            self._warn(self.engine.change_of_plan)
+        with converting_to_steps(f"new_group_warmup={warmup!r}"):
+            controller.baseline.span.ticks(warmup)
+        for warning in describe.plan_warnings(controller):
+            self._warn.about_length(warning)
+        if not self.handed_to_swa and (idle := describe.foreseen_idle_epoch(controller)):
+            self._warn.about_length(idle, topic="idle epoch")
+
+    def start(self) -> None:
+        controller, binding = self.engine.controller, self.engine.binding
+        self._write()
+        step, cooling = controller.state.progress.step, controller.state.cooling
+        parts = [
+            describe.headline(controller),
+            controller.plan.plateau,
+            self.trigger,
+            step and f"resumed at step {step}",
+        ]
+        say("; ".join(str(part) for part in parts if part))
+        if binding.missing():
+            say(f"{binding.describe_missing()} Waiting for it to be added.")
+        if cooling is not None and cooling.ends_the_run:
+            self._warn("The checkpoint ends a cooldown, so the run stops here. Leave the Cooldown out to train on.")
+            self._trainer.should_stop = True
+
+    @property
+    def counts_readings(self) -> bool:
+        controller = self.engine.controller
+        return not controller.ignores_readings(controller.state.progress)
+
+    def sync_before_batch(self) -> None:
+        """Take up what only the hooks of an epoch, a resume or a validation can have changed."""
+        self.read_pending_metric()
+        if self.rule.sets_rate and not self.handed_to_swa and other_callbacks.swa_has_started(self._trainer):
+            self.handed_to_swa = True
+            announce(self.engine.controller.state.record("swa", value=first_value(self.engine.binding.written)))
+        self.undo_other_writes()
+        self._write()
+
+    def before_batch(self) -> None:
+        engine = self.engine
+        state = engine.controller.state
+        if state.cooling is None:
+            if self.trigger is not None and self.trigger.begin_if_due(engine, self._tracker.position.batches):
+                self._write()
+        elif state.cooling.second is not None:
+            engine.controller.cool_to(cooldowns.elapsed(self._trainer) - state.cooling.second)
+            self._write()
+        if self._write_failed:
+            self._write()
+        values, progress = engine.binding.written, state.progress
+        if self._last_moving_epoch != progress.epoch and any(values):
+            self._last_moving_epoch = progress.epoch
+        if progress.step >= state.history.next_sample and values:
+            state.history.sample(progress.step, values[0])
+
+    def advance(self, before: Progress) -> None:
+        controller, progress = self.engine.controller, self._tracker.position.progress
+        self.undo_other_writes()
+        controller.advance(progress)
+        if progress.epoch != before.epoch:
+            idle = self._last_moving_epoch != before.epoch and progress.step - before.epoch_start > 1
+            if idle and self.rule.sets_rate and any(controller.baseline.peaks):
+                self._warn.about_length(describe.idle_epoch(before.epoch, "was"), topic="idle epoch")
+            if self.monitor is not None:
+                self.monitor.after_last_batch()
+        elif progress.step == before.step:
+            return
+        self._write_ahead()
+        if controller.state.cooling is not None and controller.state.cooling.ends_the_run:
+            self._trainer.should_stop = True
+
+    def after_validation(self) -> None:
+        if self.monitor is not None and self.engine.controller.state.cooling is None:
+            self.monitor.after_validation()
+
+    def read_pending_metric(self, *, last_chance: bool = True) -> None:
+        if self.monitor is not None:
+            self.monitor.read_pending(last_chance)
+
+    def _on_metric(self, metric: float) -> None:
+        if self.handed_to_swa:
+            return
+        trigger = self.trigger if self.rule.cooldown is not None and self.rule.cooldown.when == "plateau" else None
+        decision = self.engine.observe(metric, may_cut=trigger is None)
+        announce(decision.cut)
+        if decision.stalled and trigger is not None:
+            reason = f"the metric, at {metric:.6g}, has stopped improving"
+            trigger.begin(self.engine.controller.state, self.engine.next_values(), reason)
+        if decision.stalled:
+            self._write_ahead()
+
+    def join_new_groups(self) -> None:
+        self.undo_other_writes()
+        controller, events = self.engine.controller, self.engine.join_new_groups()
+        for event in events.values():
+            announce(event)
+        if self.rule.sets_rate:
+            for warning in describe.warnings_for(controller, [g for g in controller.state.groups if g.place in events]):
+                self._warn(warning)
+        self._write()
+
+    def finish(self) -> None:
+        controller, cooling = self.engine.controller, self.engine.controller.state.cooling
+        if cooling is not None and cooling.second is not None:
+            controller.cool_to(cooldowns.elapsed(self._trainer) - cooling.second + cooldowns.CLOCK_SLACK)
+        if cooling is not None and cooling.ends_the_run:
+            cooldowns.conclude(self._trainer, self._tracker.position)
+
+    def _write(self) -> None:
+        binding, self._write_failed = self.engine.binding, False
+        if self.handed_to_swa:
+            binding.written = binding.read()
+        else:
+            self.engine.write()
+
+    def _write_ahead(self) -> None:
+        try:
+            if not self.handed_to_swa:
+                self.engine.write()
+        except Exception:  # A user's function may fail beyond the last step. If it is needed, it fails again.
+            self._write_failed = True
+
+    def undo_other_writes(self) -> None:
+        binding = self.engine.binding
+        if self.handed_to_swa or not (changed := binding.overwritten()):
+            return
+        slot = binding.slots[changed[0]]
+        self._warn(
+            f"Other code wrote the {self.rule.hyperparameter} of group {group_labels(slot.optimizer)[slot.index]!r}, "
+            "which ScheduleCallback owns and sets back. To leave a group to that code, "
+            "list only the others in groups=.",
+            topic=f"other writer of {self.claim.key}",
+        )
+        binding.write(binding.written)

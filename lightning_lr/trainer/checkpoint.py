@@ -1,0 +1,112 @@
+"""Where a rule's state lies in a checkpoint, and the saved format of the part that is about the training loop."""
+
+from collections.abc import Container
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from lightning_lr.control import codec
+from lightning_lr.control.fields import Fields
+from lightning_lr.control.plan import Place
+from lightning_lr.control.state import SavedRule
+
+KEY_PREFIX = "ScheduleCallback"
+# `with_schedule` adds its callback after Lightning has looked for the owners of the saved callback states.
+# Its state lies beside them, or every resume would warn of a missing callback.
+HELPER_KEY = "lightning_lr"
+
+
+class LateGroup(NamedTuple):
+    """A group added during the run, with the names of its parameters."""
+
+    place: Place
+    parameters: list[str]
+    trainable: list[bool]
+
+
+@dataclass(frozen=True)
+class SavedMonitor:
+    seen: bool = False
+    comes_late: bool = False  # The metric is logged at the end of the epoch, after any validation.
+    due: str | None = None  # A reading that was still to come: from the "validation", or at the "epoch" end.
+    due_epoch: int = 0
+    reading: float | None = None  # One that was logged, but had not been counted yet.
+
+
+@dataclass(frozen=True)
+class SavedLoop:
+    batches: int = 0
+    epoch_batches: int = 0
+    validated_at: int | None = None
+    late_groups: list[LateGroup] = field(default_factory=list)
+    monitor: SavedMonitor = field(default_factory=SavedMonitor)
+    cooldown_requested: bool = False
+    handed_to_swa: bool = False
+
+
+class Saved(NamedTuple):
+    rule: SavedRule
+    loop: SavedLoop
+
+
+def encode_loop(loop: SavedLoop) -> dict[str, Any]:
+    late_groups = [
+        {"optimizer": place[0], "index": place[1], "parameters": parameters, "trainable": trainable}
+        for place, parameters, trainable in loop.late_groups
+    ]
+    return {
+        "batches": loop.batches,
+        "epoch_batches": loop.epoch_batches,
+        "validated_at": loop.validated_at,
+        "due": loop.monitor.due,
+        "due_epoch": loop.monitor.due_epoch,
+        "metric_seen": loop.monitor.seen,
+        "metric_comes_late": loop.monitor.comes_late,
+        "cooldown_requested": loop.cooldown_requested,
+        "handed_to_swa": loop.handed_to_swa,
+        "late_groups": late_groups,
+    } | ({} if loop.monitor.reading is None else {"reading": loop.monitor.reading})
+
+
+def decode(state: Any) -> Saved:
+    rule, loop = codec.decode(state), Fields(state, "state").section("loop")
+    late_groups = [
+        LateGroup((group.count("optimizer"), group.count("index")), group.items("parameters"), group.items("trainable"))
+        for group in loop.sections("late_groups")
+    ]
+    monitor = SavedMonitor(
+        seen=loop.of_type("metric_seen", bool),
+        comes_late=loop.of_type("metric_comes_late", bool),
+        due=loop.one_of("due", (None, "validation", "epoch")),
+        due_epoch=loop.count("due_epoch"),
+        reading=loop.of_type("reading", float) if "reading" in loop else None,
+    )
+    return Saved(
+        rule,
+        SavedLoop(
+            batches=loop.count("batches"),
+            epoch_batches=loop.count("epoch_batches"),
+            validated_at=loop.count("validated_at") if loop.is_set("validated_at") else None,
+            late_groups=late_groups,
+            monitor=monitor,
+            cooldown_requested=loop.of_type("cooldown_requested", bool),
+            handed_to_swa=loop.of_type("handed_to_swa", bool),
+        ),
+    )
+
+
+def states_in(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for place in (checkpoint.get("callbacks"), checkpoint.get(HELPER_KEY)):
+        if isinstance(place, dict):
+            found |= {key: state for key, state in place.items() if str(key).startswith(KEY_PREFIX)}
+    return found
+
+
+def choose(states: dict[str, Any], key: str, hyperparameter: str, places: Container[Place]) -> Saved | None:
+    """The state under a rule's key, or else one that covered its groups, as when the way in has changed."""
+    if key in states:
+        return decode(states[key])
+    for saved in map(decode, states.values()):
+        if saved.rule.state.hyperparameter == hyperparameter and any(place in places for place in saved.rule.values):
+            return saved
+    return None

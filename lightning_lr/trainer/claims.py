@@ -1,0 +1,107 @@
+"""Which rule owns which values: the flags win over the module's own rule, and no value has two owners."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+from lightning.pytorch import Callback, Trainer
+from torch.optim import Optimizer
+
+from lightning_lr.optim.binding import Binding, group_labels
+from lightning_lr.trainer import other_callbacks
+from lightning_lr.trainer.messages import say
+from lightning_lr.trainer.rule import Rule
+
+Origin = Literal["callback", "mixin", "helper", "flags"]
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """What one callback asks for. `options` holds the arguments that its rule was made from."""
+
+    rule: Rule
+    options: dict[str, Any]
+    origin: Origin = "callback"
+    optimizer: Optimizer | None = None  # The one that the helper was given.
+
+
+class Claim(NamedTuple):
+    callback: Callback
+    rule: Rule
+    key: str
+    binding: Binding
+
+
+def requests_in(trainer: Trainer) -> list[tuple[Callback, Request]]:
+    found = [(callback, getattr(callback, "_request", None)) for callback in other_callbacks.callbacks_of(trainer)]
+    return [(callback, request) for callback, request in found if isinstance(request, Request)]
+
+
+def grant(trainer: Trainer) -> list[Claim]:
+    _drop_stale_helpers(trainer)
+    claims = []
+    for callback, request, rule in _with_flags_merged(requests_in(trainer)):
+        number = named = rule.optimizer
+        if request.optimizer is not None:
+            number = other_callbacks.index_of(trainer, request.optimizer)
+            named = number if len(trainer.optimizers) > 1 else None
+        is_ramped = partial(other_callbacks.is_ramped_backbone, trainer)
+        binding = Binding(trainer.optimizers, rule.hyperparameter, number, rule.groups, is_ramped)
+        key = callback.state_key if request.optimizer is None else rule.state_key(named)
+        claims.append(Claim(callback, rule, key, binding))
+        refuse_overlap(claims)
+        _check(trainer, rule, binding)
+    return claims
+
+
+def _drop_stale_helpers(trainer: Trainer) -> None:
+    """Each call of `configure_optimizers` leaves a callback behind, and the Trainer keeps the last optimizers."""
+    helpers = [(callback, request.optimizer) for callback, request in requests_in(trainer) if request.optimizer]
+    stale = [callback for callback, optimizer in helpers if other_callbacks.index_of(trainer, optimizer) is None]
+    for callback in stale:
+        other_callbacks.remove(trainer, callback)
+    if stale and len(stale) == len(helpers):
+        raise ValueError("The optimizer given to with_schedule is not the Trainer's: return what it returns.")
+
+
+def _with_flags_merged(requests: list[tuple[Callback, Request]]) -> list[tuple[Callback, Request, Rule]]:
+    """A rule that sets the same values as the flags takes them, and keeps its other options."""
+    flags = next((request for _, request in requests if request.origin == "flags"), None)
+    overruled = [own for _, own in requests if flags and own is not flags and own.rule.overlaps(flags.rule)]
+    if flags is None or not overruled:
+        return [(callback, request, request.rule) for callback, request in requests]
+    say(f"The command line wins over the module's own {', '.join(flags.options)}.")
+    return [
+        (callback, own, Rule.of(own.options | flags.options) if own in overruled else own.rule)
+        for callback, own in requests
+        if own is not flags
+    ]
+
+
+def refuse_overlap(claims: list[Claim]) -> None:
+    taken = set()
+    for claim in claims:
+        for slot in claim.binding.slots:
+            if slot.address in taken:
+                raise ValueError(
+                    f"Two rules set the {claim.rule.hyperparameter} of group "
+                    f"{group_labels(slot.optimizer)[slot.index]!r} of optimizer {slot.place[0]}. Give each its own "
+                    "groups=, or multiply the schedules in one rule."
+                )
+            taken.add(slot.address)
+
+
+def _check(trainer: Trainer, rule: Rule, binding: Binding) -> None:
+    optimizers = [binding.optimizers[number] for number in binding.chosen]
+    if rule.cooldown is not None and rule.cooldown.when == "plateau" and rule.plateau is None:
+        raise ValueError('Cooldown(when="plateau") starts in place of a cut: pass plateau=Plateau(...) too.')
+    if rule.sets_rate:
+        other_callbacks.refuse_other_schedulers(trainer, optimizers)
+    if not any(optimizer.param_groups for optimizer in optimizers):
+        raise ValueError("ScheduleCallback has nothing to schedule: return an optimizer from configure_optimizers.")
+    # A group that is not there may yet be added, but only if some parameter is left to put into it.
+    if binding.missing() and not (rule.new_group_warmup or other_callbacks.groups_may_join(trainer)):
+        raise ValueError(
+            f"{binding.describe_missing()} Use one of those. For a group of parameters that do not exist yet, "
+            "pass new_group_warmup."
+        )

@@ -1,0 +1,43 @@
+"""Warnings of a run that did not do what its plan suggests."""
+
+import math
+
+from lightning_lr.control.controller import Controller
+from lightning_lr.trainer.active_rule import ActiveRule
+from lightning_lr.trainer.messages import Warner
+
+_FAR = 0.1  # As a share of the planned length.
+
+
+def check_end_of_fit(rules: list[ActiveRule], warn: Warner) -> None:
+    ended_otherwise = any(rule.engine.controller.state.cooling or rule.handed_to_swa for rule in rules)
+    for rule in rules:
+        controller, binding, cooldown = rule.engine.controller, rule.engine.binding, rule.rule.cooldown
+        cooling, plateau = controller.state.cooling, controller.plan.plateau
+        if not cooling.finished if cooling else cooldown is not None and cooldown.when == "deadline":
+            warn.about_length("The run ended before its cooldown did. Resume it with a higher limit to finish.")
+        elif not ended_otherwise:
+            check_length(controller, controller.tick, warn)
+        if binding.missing():
+            warn(f"A group never appeared, and nothing was scheduled for it: {binding.describe_missing()}")
+        if plateau is not None and cooling is None and not controller.state.readings.count:
+            warn.about_length(
+                f"The plateau rule never got a reading of {plateau.monitor!r}. It counts only "
+                "validations after the warmup: validate more often, or shorten the warmup.",
+                topic=f"no reading of {plateau.monitor}",
+            )
+
+
+def check_length(controller: Controller, last_tick: float, warn: Warner) -> None:
+    run, length = controller.plan.run, controller.baseline.curve.length
+    if run.total is not None and controller.plan.needs_total:
+        planned, off = run.total, abs(last_tick - run.total)
+    elif length is not None:
+        planned, off = math.ceil(length), length - last_tick
+    else:
+        return
+    if off > max(_FAR * planned, 1):
+        warn.about_length(
+            f"The run ends at {run.interval} {last_tick:.0f}, but the schedule was planned for {planned} "
+            f"{run.interval}s. If the run was not stopped on purpose, pass its real length as total_steps=."
+        )

@@ -1,0 +1,94 @@
+"""Where Lightning's loop stands. It knows no Trainer: each hook brings the figures that it needs."""
+
+from enum import Enum, auto
+from typing import NamedTuple, Protocol
+
+from lightning_lr.control.progress import Progress
+
+
+class Phase(Enum):
+    BEFORE_EPOCH = auto()  # Also where every fit starts.
+    IN_BATCH = auto()
+    AFTER_BATCH = auto()  # A validation may be due.
+    AFTER_VALIDATION = auto()
+    AFTER_EPOCH = auto()  # The module's and the checkpoint's `on_train_epoch_end` come after ours.
+
+
+class Position(NamedTuple):
+    """It is replaced whole, so a signal handler that saves a checkpoint never sees half a batch counted."""
+
+    progress: Progress
+    batches: int = 0
+    epoch_batches: int = 0
+    validated_at: int | None = None  # The count of batches at the latest validation.
+    processed: int = 0  # Lightning's count of batches, which includes those that a hook skipped.
+
+    def next_epoch(self) -> "Position":
+        step = self.progress.step
+        return self._replace(progress=Progress(step, self.progress.epoch + 1, step), epoch_batches=0)
+
+
+class Listener(Protocol):
+    def on_first_batch(self) -> None: ...
+    def on_batch_start(self, after_other_hooks: bool) -> None: ...
+    def on_progress(self, before: Position) -> None: ...
+    def on_validation(self) -> None: ...
+    def on_epoch_hooks(self) -> None: ...
+
+
+class LoopTracker:
+    """Turns hooks into events, each exactly once, however many callbacks forward them or a resume repeats them."""
+
+    def __init__(self, listener: Listener, position: Position, counts_batches: bool = False) -> None:
+        self._listener, self._counts_batches = listener, counts_batches
+        self.position, self.phase = position, Phase.BEFORE_EPOCH
+        self.has_seen_a_batch = False
+
+    def epoch_start(self) -> None:
+        self.phase = Phase.BEFORE_EPOCH
+
+    def batch_start(self, opens_epoch: bool) -> None:
+        if self.phase is Phase.IN_BATCH:
+            return
+        after_other_hooks = self.phase is not Phase.AFTER_BATCH
+        if not self.has_seen_a_batch:
+            self.has_seen_a_batch = True
+            self._listener.on_first_batch()
+        if opens_epoch and self.position.epoch_batches:  # A stopped run left the last epoch, and has gone on.
+            self._move_to(self.position.next_epoch())
+        self.phase = Phase.IN_BATCH
+        self._listener.on_batch_start(after_other_hooks)
+
+    def position_after(self, processed: int, global_step: int, is_last_batch: bool) -> Position:
+        """The position by Lightning's figures, which are a batch ahead between an update and `batch_end`."""
+        progress, batches, epoch_batches, validated_at, counted = self.position
+        if processed == counted:
+            return self.position
+        moved = Progress(batches + 1 if self._counts_batches else global_step, progress.epoch, progress.epoch_start)
+        position = Position(moved, batches + 1, epoch_batches + 1, validated_at, processed)
+        return position.next_epoch() if is_last_batch else position
+
+    def batch_end(self, processed: int, global_step: int, is_last_batch: bool) -> None:
+        if processed != self.position.processed:
+            self.phase = Phase.AFTER_BATCH
+            self._move_to(self.position_after(processed, global_step, is_last_batch))
+
+    def validation_end(self) -> None:
+        self.phase = Phase.AFTER_VALIDATION
+        if self.position.validated_at != self.position.batches:  # Some resumes run the last one again.
+            self.position = self.position._replace(validated_at=self.position.batches)
+            self._listener.on_validation()
+
+    def epoch_end(self, processed: int, stopped: bool) -> None:
+        """Usually the last batch has ended the epoch. A -1 from a hook, or a loader that ran dry, has not."""
+        if self.phase is Phase.AFTER_EPOCH:
+            return
+        ran_dry = self.position.epoch_batches and self.has_seen_a_batch and not stopped
+        if self.phase is Phase.IN_BATCH or ran_dry:
+            self._move_to(self.position.next_epoch()._replace(processed=processed))
+        self.phase = Phase.AFTER_EPOCH
+        self._listener.on_epoch_hooks()
+
+    def _move_to(self, position: Position) -> None:
+        before, self.position = self.position, position
+        self._listener.on_progress(before)

@@ -1,0 +1,21 @@
+"""Lightning does not run a validation that was due, or cut short, when the checkpoint was saved.
+
+A plateau rule would lose that reading. Seen from Lightning 2.5 to 2.6.6; 2.4 runs it after one batch too many.
+"""
+
+from lightning.pytorch import Trainer
+
+from lightning_lr.trainer import other_callbacks
+from lightning_lr.trainer.messages import say
+from lightning_lr.trainer.monitor import Monitor, validates
+
+
+def run_it(trainer: Trainer, monitors: list[Monitor]) -> None:
+    """Call before the first batch."""
+    epochs = [monitor.saved.due_epoch for monitor in monitors if monitor.saved.due == "validation"]
+    validated = bool(epochs) and validates(trainer)
+    if validated:
+        say(f"Running the validation that was due at step {trainer.global_step}, for the plateau rule.")
+        other_callbacks.validate_aside(trainer, epochs[0])
+    for monitor in monitors:
+        monitor.catch_up(validated)
