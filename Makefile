@@ -6,13 +6,16 @@ OLDEST = lightning==2.4.0 pytorch-lightning==2.4.0 torch==2.4.1 torchmetrics==1.
 	transformers==4.46.3 rich==13.9.4
 PYTEST = -m pytest -q -n 2 --dist loadgroup
 
-.PHONY: demo test lint test-oldest bench bench-cooldown pictures
+.PHONY: demo test fuzz lint test-oldest bench bench-cooldown pictures
 
 demo: .venv/has-examples
 	.venv/bin/python examples/digits.py
 
 test: .venv/has-test
 	.venv/bin/python $(PYTEST)
+
+fuzz: .venv/has-test
+	FUZZ_CASES=3000 .venv/bin/python $(PYTEST) tests/fuzz
 
 lint: .venv/has-test .venv/has-lint
 	.venv/bin/ruff check .

@@ -148,6 +148,16 @@ def on(hook, action):
     return type("Hook", (Callback,), {hook: lambda self, trainer, *args, **kwargs: action(trainer)})()
 
 
+def save_at(step, hook="on_train_batch_end", path="saved.ckpt"):
+    """A user's own callback that saves."""
+    return at_step(step, lambda trainer: trainer.save_checkpoint(path), hook)
+
+
+def told(caught):
+    """This library's warnings among those caught."""
+    return [str(warning.message) for warning in caught if str(warning.message).startswith("lightning_lr")]
+
+
 def at_step(step, action, hook="on_train_batch_end"):
     return on(hook, lambda trainer: action(trainer) if trainer.global_step == step else None)
 

@@ -181,7 +181,9 @@ def test_a_resume_its_saved_config_and_a_cooldown():
     resumed = rates(config(Path("config.yaml").read_text()), "--ckpt_path=steps/step=4.ckpt")
     assert resumed == rates(config(Path("config.yaml").read_text())) == close(COSINE_10_WARMUP_2[4:])
     flags = ["--cooldown.when=resume", "--cooldown.length=2", "--cooldown.shape=linear"]
-    assert rates("--config=given.yaml", *flags) == close([COSINE_10_WARMUP_2[4], COSINE_10_WARMUP_2[4] / 2])
+    with pytest.warns(UserWarning, match="trunk's folder"):
+        cooled = rates("--config=given.yaml", *flags)
+    assert cooled == close([COSINE_10_WARMUP_2[4], COSINE_10_WARMUP_2[4] / 2])
 
 
 class Saving(Model):

@@ -1,6 +1,7 @@
 import ast
 import graphlib
 import inspect
+import re
 import sys
 
 import pytest
@@ -11,7 +12,7 @@ from tests.harness import ROOT, python
 
 PACKAGE = ROOT / "lightning_lr"
 LAYERS = ["schedules", "control", "optim", "compat", "trainer"]
-LIBRARIES = {"optim": {"torch"}, "compat": {"torch"}, "trainer": {"torch", "lightning", "typing_extensions"}}
+LIBRARIES = {"optim": {"torch"}, "compat": {"torch"}, "trainer": {"torch", "lightning", "typing_extensions", "fsspec"}}
 
 
 def nodes(folder):
@@ -45,7 +46,7 @@ def test_the_guard_sees_an_attribute_that_is_also_written():
 
 
 def test_lightnings_private_attributes_are_probed_and_kept_in_their_files():
-    from_torch = {"_foreach_zero_", "_foreach_add_", "_version", "_get_default_store"}
+    from_torch = {"_foreach_zero_", "_foreach_add_", "_version", "_params", "_shapes", "_get_default_store"}
     from_python = {"_replace"}
     probed = {name for paths in internals.REQUIRED.values() for path in paths for name in path.split(".")}
     found = private_attributes(list(nodes(PACKAGE)))
@@ -80,3 +81,22 @@ def test_help_shows_and_explains_every_argument(name):
         for parameter in inspect.signature(function).parameters.values():
             assert parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
             assert parameter.name == "self" or f" {parameter.name}: " in thing.__doc__
+
+
+def test_pytorch_lightning_is_optional():
+    program = (
+        "import sys; sys.modules['pytorch_lightning'] = None; from tests.harness import rates; "
+        "from lightning_lr import *; print(rates(ScheduleCallback(Linear()), max_steps=2))"
+    )
+    assert python("-c", program).stdout.strip() == "[1.0, 0.5]"
+
+
+def test_every_imported_library_is_declared():
+    declared = re.search(r"^dependencies = \[(.*?)\]", (ROOT / "pyproject.toml").read_text(), re.S | re.M)[1].lower()
+    names = [
+        n.module if isinstance(n, ast.ImportFrom) else n.names[0].name
+        for _, n in nodes(PACKAGE)
+        if isinstance(n, ast.Import | ast.ImportFrom)
+    ]
+    libraries = {name.partition(".")[0] for name in names} - sys.stdlib_module_names - {"lightning_lr"}
+    assert [name for name in libraries if f"{name.replace('_', '-')}>=" not in declared] == []

@@ -13,6 +13,7 @@ from lightning_lr.schedules import checks
 from lightning_lr.schedules.base import Schedule
 from lightning_lr.schedules.curves import PEAK, Curve, Factor, Level, Scaled, Segments, WarmedUp, ramp
 from lightning_lr.schedules.cycles import Cycles
+from lightning_lr.schedules.periods import Period
 from lightning_lr.schedules.run import Span
 
 __all__ = ["CosineLRScheduler"]
@@ -58,9 +59,9 @@ class _TimmCosine(Schedule):
             )
 
     def cycles(self, count: int | None) -> Cycles:
-        return Cycles(self._cycle, self.t_initial, self.t_mul, count)
+        return Cycles(self._cycle, Period(self.t_initial), self.t_mul, count)
 
-    def _cycle(self, index: int, ticks: float) -> Curve:
+    def _cycle(self, index: int, start: float, ticks: float) -> Curve:
         return Scaled(ramp(PEAK, Level(0.0, self.lr_min), ticks, "cosine"), [Factor(self.decay_rate**index)])
 
     def noiseless(self) -> Curve:

@@ -67,7 +67,12 @@ def encode(controller: Controller, progress: Progress) -> dict[str, Any]:
             "stride": history.stride,
             "next_sample": history.next_sample,
         },
-    }
+    } | _encode_version_2(state)
+
+
+def _encode_version_2(state: State) -> dict[str, Any]:
+    entries = {"smooth_until": state.smoothing and state.smoothing.until}
+    return {key: value for key, value in entries.items() if value is not None}
 
 
 def encode_cooling(cooling: Cooling | None) -> dict[str, Any] | None:
@@ -111,7 +116,15 @@ def decode(saved: Any) -> SavedRule:
             f"The saved schedule state has format version {brief(version)}, and this release of lightning_lr "
             f"reads up to {VERSION}. Upgrade lightning_lr."
         )
-    return _read_version_1(Fields(saved, "state"))
+    return (_read_version_1 if version == 1 else _read_version_2)(Fields(saved, "state"))
+
+
+def _read_version_2(saved: Fields) -> SavedRule:
+    rule = _read_version_1(saved)
+    state = rule.state
+    if state.smoothing is not None and "smooth_until" in saved:
+        state.smoothing.until = saved.ticks("smooth_until")
+    return rule
 
 
 def _read_version_1(saved: Fields) -> SavedRule:

@@ -73,6 +73,8 @@ def foreseen_idle_epoch(controller: Controller) -> str | None:
     state, run, end = controller.state, controller.plan.run, controller.baseline.curve.length
     if state.hyperparameter != "lr" or state.cooling is not None or not any(controller.baseline.peaks):
         return None
+    if run.total is not None and controller.tick >= run.total:
+        return None
     if run.interval == "epoch" and not any(controller.values()):
         return idle_epoch(state.progress.epoch)
     if end is None or run.total is None or end >= run.total or any(controller.values(Progress.at_tick(end))):

@@ -41,6 +41,7 @@ _SENTENCES = {
     "group_joined": "group {group} joined with a peak of {peak:.4g}",
     "plan_change": "the plan changed ({changes}); on_change={on_change!r} took the value from {before:.4g} "
     "to {after:.4g}",
+    "run_changed": "the run differed from its plan ({changes}), which took the value from {before:.4g} to {after:.4g}",
     "peak_found": "the learning-rate finder set the peak to {peak:.4g}",
     "cooldown_start": "a cooldown over {length:.6g} {unit} began from {value:.4g} ({reason})",
     "cooldown_end": "the cooldown ended at {value:.4g}",
@@ -58,7 +59,7 @@ def sentence(event: Event) -> str:
     if event["kind"] == "plateau_cut":
         words["best"] = "any earlier value" if event["best"] is None else f"{event['best']:.6g}"
         words["s"] = "" if event["waited"] == 1 else "s"
-    if event["kind"] == "plan_change":
+    if "changes" in event:
         words["changes"] = "; ".join(event["changes"])
     what = _SENTENCES.get(event["kind"], "there was an event of kind {kind!r}")  # From a later release.
     return f"At step {event['step']:.0f} (epoch {event['epoch']}), {what.format(**words)}."

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, replace
 
 from lightning_lr.control.plateau import Plateau
-from lightning_lr.schedules.base import Schedule, resolve
+from lightning_lr.schedules.base import Schedule, needs, resolve
 from lightning_lr.schedules.curves import Curve
-from lightning_lr.schedules.run import Run, Span, UnknownLengthError
+from lightning_lr.schedules.run import Run, Span
 
 Place = tuple[int, int]
 """The index of an optimizer, and that of a parameter group within it."""
@@ -32,15 +32,6 @@ class Plan:
     @property
     def needs_epoch_sizes(self) -> bool:
         return needs(self.schedule, replace(self.run, epoch_sizes=()))
-
-
-def needs(schedule: Schedule, run: Run) -> bool:
-    """Whether the schedule asks for something that `run` does not know."""
-    try:
-        schedule._curve(Span.of(run))
-    except UnknownLengthError:
-        return True
-    return False
 
 
 class Baseline:

@@ -1,6 +1,7 @@
 """Continuing from saved state, under the same plan or another."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -19,12 +20,14 @@ from lightning_lr.schedules.value import describe_form
 _GROUPS_NAMED = 3
 
 
-def resume(plan: Plan, groups: list[Group], saved: SavedRule, on_change: str) -> tuple[Controller, str | None]:
+def resume(
+    plan: Plan, groups: list[Group], saved: SavedRule, on_change: str, ownership_changes: Sequence[str] = ()
+) -> tuple[Controller, str | None]:
     """The controller that continues `saved`, and a warning where the launched `plan` or `groups` differ."""
     before = {group.place: group for group in saved.state.groups}
     new_peaks = {g.place: g for g in groups if g.place in before and not _same_peak(g, before[g.place])}
     curve_changes = _curve_changes(plan, saved) + _peak_changes(new_peaks, before)
-    changes = curve_changes + _plateau_changes(plan, saved)
+    changes = [*curve_changes, *_plateau_changes(plan, saved), *ownership_changes]
 
     launched_run = plan.run
     state = replace(saved.state, groups=[before.get(group.place, group) for group in groups])
@@ -41,7 +44,9 @@ def resume(plan: Plan, groups: list[Group], saved: SavedRule, on_change: str) ->
 
     if on_change == "smooth" and state.cooling is None:
         state.smoothing = _smoothing(controller, saved) or state.smoothing
-    shown = next((index for index, group in enumerate(state.groups) if group.place in new_peaks), 0)
+    shown = next(
+        (index for index, group in enumerate(state.groups) if group.place in new_peaks or group.place not in before), 0
+    )
     new = controller.values()[shown]
     old = saved.values.get(state.groups[shown].place, new)
     state.record("plan_change", changes=changes, on_change=on_change, before=old, after=new)
@@ -71,32 +76,47 @@ def _same_peak(group: Group, old: Group) -> bool:
 
 
 def _curve_changes(plan: Plan, saved: SavedRule) -> list[str]:
-    changes, old, new, form = [], saved.run, plan.run, plan.schedule.to_dict()
+    changes, form = [], plan.schedule.to_dict()
     if form != saved.schedule:
         changes.append(f"the schedule was {describe_form(saved.schedule)} and is {describe_form(form)}")
-    if new.interval != old.interval:
-        changes.append(f"the interval was {old.interval!r} and is {new.interval!r}")
-    elif new.total != old.total and (changes or _moves_with_total(plan, saved)):
+    if plan.run.interval != saved.run.interval:
+        return [*changes, f"the interval was {saved.run.interval!r} and is {plan.run.interval!r}"]
+    return changes + run_changes(plan, saved.run, saved.tick, bool(changes or saved.state.smoothing))
+
+
+def run_changes(plan: Plan, old: Run, tick: float, total_matters: bool) -> list[str]:
+    """How the plan's run differs from `old`, as far as that moves the curve."""
+    changes, new = [], plan.run
+    if new.total != old.total and (total_matters or plan.needs_total or _moves(plan, old, tick)):
         was, now = ("unknown" if run.total is None else f"{run.total} {run.interval}s" for run in (old, new))
         changes.append(f"the length was {was} and is {now}")
     if new.epoch_sizes != old.epoch_sizes and plan.needs_epoch_sizes:
-        was, now = (" then ".join(str(size) for _, size in run.epoch_sizes) or "unknown" for run in (old, new))
+        was, now = (" then ".join(str(size) for _, size in run.epoch_sizes[-4:]) or "unknown" for run in (old, new))
         changes.append(f"the steps per epoch were {was} and are {now}")
     return changes
 
 
-def _moves_with_total(plan: Plan, saved: SavedRule) -> bool:
-    if saved.state.smoothing is not None or plan.needs_total:
-        return True
-    # A user's function may do without the total, and still use it where it is given.
-    old, new = (plan.schedule._curve(Span.of(run)).at(saved.tick, 1.0) for run in (saved.run, plan.run))
-    return old != new
+def _moves(plan: Plan, old: Run, tick: float) -> bool:
+    """A user's function may do without the total, and still use it where it is given."""
+    if plan.needs_epoch_sizes:
+        old = replace(old, epoch_sizes=plan.run.epoch_sizes)
+    before, after = (plan.schedule._curve(Span.of(run)) for run in (old, plan.run))
+    try:
+        return before.at(tick, 1.0) != after.at(tick, 1.0)
+    except Exception:  # It need not work beyond the last step. If it is needed, it fails again.
+        return False
 
 
 def _peak_changes(new_peaks: dict[Place, Group], before: dict[Place, Group]) -> list[str]:
-    named = [f"the peak of {g.name} was {before[g.place].peak:.7g} and is {g.peak:.7g}" for g in new_peaks.values()]
-    more = len(named) - _GROUPS_NAMED
-    return named[:_GROUPS_NAMED] + ([f"{more} more peaks differ"] if more > 0 else [])
+    return a_few(
+        [f"the peak of {g.name} was {before[g.place].peak:.7g} and is {g.peak:.7g}" for g in new_peaks.values()]
+    )
+
+
+def a_few(changes: list[str]) -> list[str]:
+    """One line must do for hundreds of groups."""
+    more = len(changes) - _GROUPS_NAMED
+    return changes[:_GROUPS_NAMED] + ([f"so for {more} more groups"] if more > 0 else [])
 
 
 def _plateau_changes(plan: Plan, saved: SavedRule) -> list[str]:

@@ -1,5 +1,6 @@
 """The slots that one rule owns: finding them, writing them and noticing other writers."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from operator import itemgetter
@@ -66,6 +67,20 @@ class Binding:
         """Take up what other code has done to the groups, before anything was written or loaded."""
         self.slots, self._adopted = [], [0] * len(self.optimizers)
         self.adopt_new_groups()
+
+    def continue_from(self, old: "Binding", last_used: list[float]) -> None:
+        """After the optimizers were replaced: a group that carries a scheduled value carries that value's peak."""
+        carried = [*zip(old.slots, old.written, strict=True), *zip(old.slots, last_used, strict=False)]
+        for slot in self.slots:
+            if any(earlier.place == slot.place and earlier.launched == slot.value() for earlier in old.slots):
+                continue
+            matches = [earlier for earlier, value in carried if math.isclose(value, slot.value(), rel_tol=1e-6)]
+            if source := next(
+                (earlier for earlier in matches if earlier.place == slot.place), next(iter(matches), None)
+            ):
+                slot.peak, slot.launched = (
+                    each * source.scale / (slot.scale or 1) for each in (source.peak, source.launched)
+                )
 
     def has_new_groups(self) -> bool:
         for number in self.chosen:

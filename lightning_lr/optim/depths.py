@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from torch import nn
 
+from lightning_lr.optim.sharding import unwrapped
 from lightning_lr.schedules import checks
 
 Blocks = str | nn.Module | Sequence[str | nn.Module]
@@ -72,9 +73,10 @@ def _is_stack(module: nn.Module) -> bool:
 def _named_blocks(model: nn.Module, blocks: Blocks) -> list[str]:
     modules = dict(model.named_modules())
     paths = {id(module): name for name, module in modules.items()}
+    unwrapped_paths: dict[str, str] = {unwrapped(name): name for name in modules}
 
     def path(block: str | nn.Module) -> str:
-        name = block if isinstance(block, str) else paths.get(id(block))
+        name = unwrapped_paths.get(block, block) if isinstance(block, str) else paths.get(id(block))
         if name not in modules or name is None:
             hint = checks.suggestion(block, modules) if isinstance(block, str) else ""
             raise ValueError(f"blocks names {checks.brief(block)}, which is not a module of the model.{hint}")

@@ -1,7 +1,7 @@
 """One rule at work on real optimizers. The callback and `ScheduledLR` both drive it."""
 
 import math
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from lightning_lr.control.controller import Controller
 from lightning_lr.control.history import Event
 from lightning_lr.control.plan import Group, Place, Plan
 from lightning_lr.control.progress import Progress
-from lightning_lr.control.resume import resume
+from lightning_lr.control.resume import a_few, resume
 from lightning_lr.control.state import SavedRule, State
 from lightning_lr.optim.binding import Binding
 from lightning_lr.schedules.lengths import Length
@@ -33,6 +33,7 @@ class Engine:
         on_change: What to do if that had another plan.
         new_group_warmup: The warmup of a group that is added during the run.
         late: The groups that had been added during the saved run. They were not launched with any peak.
+        given_up: In words, the groups that the saved rule owned and no rule does now.
     """
 
     def __init__(
@@ -44,6 +45,7 @@ class Engine:
         on_change: str = "follow",
         new_group_warmup: Length = 0,
         late: Container[Place] = (),
+        given_up: Sequence[str] = (),
     ) -> None:
         self.binding, self._new_group_warmup = binding, new_group_warmup
         self.change_of_plan: str | None = None
@@ -52,9 +54,15 @@ class Engine:
             self.controller = Controller(plan, State(binding.hyperparameter, groups, progress))
         else:
             groups = [known.get(group.place, group) if group.place in late else group for group in groups]
-            if saved.state.cooling is not None:  # A group that is new to the rule falls from where it is.
-                saved.state.cooling.start_values = self.held_values() | saved.state.cooling.start_values
-            self.controller, self.change_of_plan = resume(plan, groups, saved, on_change)
+            cuts = "" if saved.state.cuts is None else ", which takes on its plateau cuts"
+            new = [group for group in groups if group.place not in known and group.place not in late]
+            changes = [*a_few([f"it now also sets {group.name}{cuts}" for group in new]), *a_few(list(given_up))]
+            if any(group.place not in known for group in groups):
+                held = self.held_values()  # A group that is new to the rule comes from where it is.
+                saved.values, saved.uncut_values = held | saved.values, held | saved.uncut_values
+                if saved.state.cooling is not None:
+                    saved.state.cooling.start_values = held | saved.state.cooling.start_values
+            self.controller, self.change_of_plan = resume(plan, groups, saved, on_change, changes)
         self.controller.advance(progress)
         self._rename()
         for group in self.controller.state.groups:

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from lightning_lr.optim.depths import Blocks, parameter_depths
+from lightning_lr.optim.sharding import Dimensions, unwrapped
 from lightning_lr.schedules import checks
 
 
@@ -60,9 +61,10 @@ def _without_decay(model: nn.Module, named: list[str]) -> set[nn.Parameter]:
     for name in named:
         found = _matching(model, name)
         if not found:
-            known = [name for name, _ in model.named_parameters()]
+            known = [unwrapped(name) for name, _ in model.named_parameters()]
             raise ValueError(f"no_decay names {name!r}, which the model lacks.{checks.suggestion(name, known)}")
         exempt |= found
+    dimensions = Dimensions(model)
     for module in model.modules():
         listing = getattr(module, "no_weight_decay", None)
         for name in listing() if callable(listing) else ():
@@ -70,11 +72,12 @@ def _without_decay(model: nn.Module, named: list[str]) -> set[nn.Parameter]:
         # Norms come under many class names. A wrapped weight, as in weight_norm, is not one.
         is_norm = "Norm" in type(module).__name__ and next(module.children(), None) is None
         for name, parameter in module.named_parameters(recurse=False):
-            if is_norm or parameter.ndim <= 1 or name == "bias":
+            if is_norm or name == "bias" or dimensions.is_vector(module, name, parameter):
                 exempt.add(parameter)
     return exempt
 
 
 def _matching(module: nn.Module, wanted: str) -> set[nn.Parameter]:
     named = module.named_parameters(remove_duplicate=False)
-    return {parameter for name, parameter in named if fnmatchcase(name, wanted) or name.startswith(f"{wanted}.")}
+    spelt = [(spelling, parameter) for name, parameter in named for spelling in (name, unwrapped(name))]
+    return {parameter for name, parameter in spelt if fnmatchcase(name, wanted) or name.startswith(f"{wanted}.")}

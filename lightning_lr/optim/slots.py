@@ -57,6 +57,16 @@ class Slot:
         self.key, self.position = locate(self.group, hyperparameter)
         self.address = (place, self.key, self.position)
         self.tensor: Tensor | None = self.held() if isinstance(self.held(), Tensor) else None
+        if self.tensor is not None and not self.tensor.is_floating_point():
+            raise ValueError(
+                f"The {self.key} of group {self.index} is a tensor of {self.tensor.dtype}, which would truncate every "
+                "scheduled value. Give a float, as in torch.tensor(1.0)."
+            )
+        if self.tensor is not None and self.tensor.element_size() < 4 and earlier is None:
+            checks.warn(
+                f"The {self.key} of group {self.index} is a tensor of {self.tensor.dtype}, which rounds every "
+                "scheduled value to two or three digits. Give it dtype=torch.float32."
+            )
         self.peak = self._find_peak(earlier.first_sighting if earlier else self._left_behind.get(self._mark))
         self.launched: float = earlier.launched if earlier else self.peak
         self.first_sighting: Sighting = self._sighting()
@@ -95,6 +105,11 @@ class Slot:
         if initial is not None and (seen is None or initial != seen[1]):
             value = initial
         return seen[2] if seen is not None and value == seen[0] else value
+
+    @property
+    def peak_was_recovered(self) -> bool:
+        value, initial, _ = self.first_sighting
+        return value != self.peak == initial
 
     def _sighting(self) -> Sighting:
         return self.value(), self._initial_lr(), self.peak

@@ -2,36 +2,46 @@
 
 import pickle
 import re
+import tempfile
 import warnings
 import zipfile
 from pathlib import Path
 from typing import Any
 
 import torch
+from fsspec.core import url_to_fs
 
 from lightning_lr.trainer.checkpoint import states_in
 
+# Within a checkpoint's folder: that of FSDP and ModelParallelStrategy, of ZeRO stages 0 to 2, and of stage 3.
+_STATE_FILES = ("meta.pt", "mp_rank_00_model_states.pt", "zero_pp_rank_0_mp_rank_00_model_states.pt")
+
 
 def read_states(given: str | Path) -> dict[str, Any]:
-    path = Path(given).expanduser()
-    if path.is_dir():
-        if not (path / "meta.pt").is_file():
+    filesystem, path = url_to_fs(str(given))
+    if filesystem.isdir(path):
+        inside = [f"{path}/{folder}{name}" for folder in ("", "checkpoint/") for name in _STATE_FILES]
+        path = next(filter(filesystem.isfile, inside), None)
+        if path is None:
             raise ValueError(
-                f"{given} is a folder without a meta.pt, so it is no sharded checkpoint of FSDP or "
-                "ModelParallelStrategy. For DeepSpeed, give the mp_rank_00_model_states.pt within it."
+                f"{given} is a folder without a meta.pt or a checkpoint/*_model_states.pt, so it is no checkpoint "
+                "of FSDP, ModelParallelStrategy or DeepSpeed. Give a .ckpt file or folder."
             )
-        path /= "meta.pt"
-    if not path.is_file():
+    if not filesystem.isfile(path):
         raise FileNotFoundError(f"There is no file {given}: check the path.")
-    checkpoint = _load(path)
+    with tempfile.TemporaryDirectory() as folder:
+        if not getattr(filesystem, "local_file", False):  # Only a local file can be memory-mapped.
+            filesystem.get_file(path, f"{folder}/checkpoint")
+            path = f"{folder}/checkpoint"
+        checkpoint = _load(Path(path), given)
     states = states_in(checkpoint) if isinstance(checkpoint, dict) else {}
     if not states:
         raise ValueError(f"{given} holds no lightning_lr state: it was saved without a schedule, or as weights only.")
     return states
 
 
-def _load(path: Path) -> Any:
-    not_one = f"{path} is not a checkpoint, or is cut short or damaged: give a .ckpt file that Lightning saved."
+def _load(path: Path, given: str | Path) -> Any:
+    not_one = f"{given} is not a checkpoint, or is cut short or damaged: give a .ckpt file that Lightning saved."
     with path.open("rb") as file:
         if not zipfile.is_zipfile(file):
             raise ValueError(not_one)
@@ -41,8 +51,10 @@ def _load(path: Path) -> Any:
             return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except pickle.UnpicklingError as error:
         named = re.search(r"GLOBAL (\S+)", str(error))
+        if named is None:
+            raise ValueError(not_one) from None
         raise ValueError(
-            f"{path} holds more than weights and plain values{f' ({named[1]})' if named else ''}. Reading it could "
+            f"{given} holds more than weights and plain values ({named[1]}). Reading it could "
             "run code, so it is not read. Keep such objects out of save_hyperparameters()."
         ) from None
     except Exception:  # torch raises nearly every kind of error on a damaged archive.

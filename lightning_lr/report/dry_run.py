@@ -25,7 +25,7 @@ from lightning.pytorch.utilities.seed import isolate_rng
 from lightning_lr.report.preview import Preview, unknowns_of
 from lightning_lr.report.track import Track
 from lightning_lr.schedules import checks
-from lightning_lr.trainer import diagnostics, internals, other_callbacks, run_length
+from lightning_lr.trainer import diagnostics, internals, other_callbacks
 from lightning_lr.trainer.callback import ScheduleCallback
 from lightning_lr.trainer.claims import requests_in
 from lightning_lr.trainer.coordinator import Coordinator
@@ -96,15 +96,16 @@ class _Planned(Exception):
 
 def _plan(trainer: Trainer) -> Preview:
     result = Preview([], [], [])
-    for rule in Coordinator.of(trainer).plan().rules:
+    if not (requests := requests_in(trainer)):
+        raise ValueError("There is nothing to preview: neither the Trainer nor the module has a schedule.")
+    fit = Coordinator.of(trainer).plan(requests[0][0])
+    for rule in fit.rules:
         controller, run = rule.engine.controller, rule.engine.controller.plan.run
-        limits = run_length.measure(trainer, run.interval, None, run.epoch_sizes, controller.state.progress.epoch)
+        limits = rule.limits()
         if limits.total is not None and rule.rule.cooldown is None and controller.state.cooling is None:
             diagnostics.check_length(controller, limits.total, Warner(trainer))
         result._tracks.append(Track(controller, run.end if limits.end is None else limits.end))
         result.unknowns += unknowns_of(rule.rule, controller)
-    if not result._tracks:
-        raise ValueError("There is nothing to preview: neither the Trainer nor the module has a schedule.")
     return result
 
 

@@ -6,14 +6,14 @@ from pathlib import Path
 
 from lightning_lr.control import describe
 from lightning_lr.control.controller import Controller
-from lightning_lr.control.plan import Group, Plan, needs
+from lightning_lr.control.plan import Group, Plan
 from lightning_lr.control.state import State
 from lightning_lr.extras import MissingExtraError
 from lightning_lr.report import drawing, text
 from lightning_lr.report.drawing import Chart, Line
 from lightning_lr.report.track import Track
 from lightning_lr.schedules import checks
-from lightning_lr.schedules.base import Schedule, plain_run
+from lightning_lr.schedules.base import Schedule, needs, plain_run
 from lightning_lr.schedules.lengths import MAX_LENGTH
 from lightning_lr.trainer.rule import Rule
 

@@ -20,7 +20,7 @@ from lightning_lr.schedules.curves import (
     ramp,
 )
 from lightning_lr.schedules.lengths import WHOLE_RUN, Length, exceeds, normalize
-from lightning_lr.schedules.run import Run, Span, converting_to_steps, missing_total
+from lightning_lr.schedules.run import Run, Span, UnknownLengthError, converting_to_steps, missing_total
 from lightning_lr.schedules.value import Value
 
 _MOST_VALUES = 10**7
@@ -269,6 +269,15 @@ def plain_run(total_steps: int | None, steps_per_epoch: float | None, interval: 
 def resolve(schedule: Schedule, span: Span) -> Curve:
     with converting_to_steps(schedule):
         return schedule._curve(span)
+
+
+def needs(schedule: Schedule, run: Run) -> bool:
+    """Whether the schedule asks for something that `run` does not know."""
+    try:
+        schedule._curve(Span.of(run))
+    except UnknownLengthError:
+        return True
+    return False
 
 
 def as_schedule(given: Any, name: str = "schedule") -> Schedule:

@@ -4,17 +4,19 @@ import hashlib
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from fractions import Fraction
 from functools import partial
 from itertools import accumulate
 from statistics import NormalDist
 from typing import Any
 
 from lightning_lr.schedules import checks
-from lightning_lr.schedules.base import Product, Schedule, as_schedule, as_schedules
+from lightning_lr.schedules.base import Product, Schedule, as_schedule, as_schedules, needs
 from lightning_lr.schedules.choices import WarmupShape
 from lightning_lr.schedules.curves import Curve, Factor, Scaled, Segments
 from lightning_lr.schedules.cycles import Cycles, LowerPeak
 from lightning_lr.schedules.lengths import Length, exceeds, normalize
+from lightning_lr.schedules.periods import Period, UnevenPeriod, period_of
 from lightning_lr.schedules.run import Span
 
 __all__ = ["Chain", "Noisy", "Product", "Repeat"]  # Pickles of a Product name this module.
@@ -66,9 +68,10 @@ class Chain(Schedule):
     def _body(self, span: Span, warmup: float) -> Curve:
         curves: list[Curve] = []
         lengths: list[float] = []
+        used: float = 0
         for index, part in enumerate(self.schedules):
-            rest, later = span.after(sum(lengths)), self.schedules[index + 1 :]
-            if part._is_open and later:
+            rest = span.after(used)
+            if part._is_open and (later := self.schedules[index + 1 :]):
                 closing = [last._curve(replace(rest.near_end(), available=None)) for last in later]
                 available = max(rest.require_available() - sum(curve.length or 0 for curve in closing), 0)
                 curves += [part._curve(replace(rest, available=available)), *closing]
@@ -76,6 +79,7 @@ class Chain(Schedule):
                 break
             curves.append(part._curve(rest))
             lengths.append(curves[-1].length or 0)
+            used += lengths[-1]
         # Each percentage may have been rounded up by half a tick.
         span.warn_if_beyond_end("The end of the Chain", sum(lengths) - len(lengths) // 2)
         return Segments(list(zip(accumulate([0, *lengths[:-1]]), curves, strict=True)))
@@ -138,32 +142,31 @@ class Repeat(Schedule):
 
     def _body(self, span: Span, warmup: float) -> Curve:
         span = replace(span, warmup=None)
-        inner, fixed, period = self.schedule, None, 0.0
+        inner, fixed = self.schedule, None
         if self.period is not None:
-            period = span.ticks(self.period)
+            period = period_of(span, self.period)
         elif self._shares_the_run:
             growth, cycles = self.period_growth, self.cycles or 1
             share = 1 / cycles if growth == 1 else (growth - 1) / math.expm1(min(cycles * math.log(growth), 700))
-            period = span.require_available() * share
+            period = Period(max(span.require_available() * share, 1))
         elif inner.length is not None:
-            period, inner = span.ticks(inner.length), _without_length(inner)
+            period, inner = period_of(span, inner.length), _without_length(inner)
         else:
             fixed = inner._curve(replace(span, available=None))
-            period = fixed.length or 0
-        period = max(period, 1)
-        if fixed is None:
-            inner._curve(
-                replace(span, percent_base=period, available=period)
-            )  # For its notes, which cycles would repeat.
+            period = Period(max(fixed.length or 0, 1))
+            if len(span.run.epoch_sizes) > 1 and needs(inner, replace(span.run, epoch_sizes=())):
+                period, fixed = UnevenPeriod(UnevenPeriod(Fraction(1), span).amount(float(period.size)), span), None
         return Cycles(partial(self._cycle, inner, fixed, span), period, self.period_growth, self.cycles)
 
-    def _cycle(self, inner: Schedule, fixed: Curve | None, span: Span, index: int, ticks: float) -> Curve:
-        curve = fixed or inner._curve(replace(span, percent_base=ticks, available=ticks, warnings=[]))
+    def _cycle(self, inner: Schedule, fixed: Curve | None, span: Span, index: int, start: float, ticks: float) -> Curve:
+        warnings = [] if index else span.warnings  # Later cycles would only repeat those of the first.
+        own = replace(span, start=span.start + start, percent_base=ticks, available=ticks, warnings=warnings)
+        curve = fixed or inner._curve(own)
         return curve if self.peak_decay == 1 else LowerPeak(curve, self.peak_decay**index)
 
 
 def _without_length(schedule: Schedule) -> Schedule:
-    """The schedule without its `length`, so that it stretches with a growing cycle."""
+    """The schedule without its `length`, so that it grows with a growing cycle."""
     if "length" not in schedule._arguments:
         return schedule
     arguments: dict[str, Any] = schedule._arguments | {"length": "100%"}

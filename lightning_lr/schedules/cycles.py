@@ -1,19 +1,21 @@
 """A curve that repeats, in cycles that may grow or shrink."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator
 
 from lightning_lr.schedules.curves import Curve, InPeak, Phase, shifted_phases
+from lightning_lr.schedules.periods import Period, UnevenPeriod
 
 
 class Cycles(Curve):
-    """Cycle `i` lasts `period * growth**i` ticks, not rounded, and is the curve `make(i, ticks)`.
+    """Cycle `i` lasts `growth**i` periods, not rounded, and is the curve `make(i, start, ticks)`.
 
     The cycle of a tick is computed, not searched for, so a late tick costs what an early one does.
     """
 
     def __init__(
-        self, make: Callable[[int, float], Curve], period: float, growth: float = 1, count: int | None = None
+        self, make: Callable[[int, float, float], Curve], period: Period, growth: float = 1, count: int | None = None
     ) -> None:
         self.make, self.period, self.growth = make, period, growth
         if growth < 1:  # Shrinking cycles add up to a finite length. Stop where they have reached it.
@@ -21,19 +23,17 @@ class Cycles(Curve):
             count = spent if count is None else min(count, spent)
         self.count = count
         self.length = None if count is None else self.start_of(count)
-        first = make(0, period)
-        self.warmup = min(first.warmup, period)
-        self.in_peak = max(first.in_peak, make(1, period).in_peak)
-        self._latest = (0.0, self.start_of(1), first)
+        self._latest = _, end, first = self._cycle(0)
+        self.warmup, self.in_peak = min(first.warmup, end), first.in_peak
 
     def start_of(self, index: int) -> float:
-        if self.growth == 1:
-            start = self.period * index
-        else:
-            try:
-                start = self.period * (math.pow(self.growth, index) - 1) / (self.growth - 1)
-            except OverflowError:
-                return math.inf
+        size, growth = self.period.size, self.growth
+        try:
+            start = self.period.ticks(
+                size * index if growth == 1 else size * (math.pow(growth, index) - 1) / (growth - 1)
+            )
+        except OverflowError:
+            return math.inf
         # 10 + 11 comes out as 21.000000000000018 above, which would miss the restart at 21.
         return round(start) if start < math.inf and math.isclose(start, round(start), rel_tol=1e-13) else start
 
@@ -41,7 +41,7 @@ class Cycles(Curve):
         last = math.inf if self.count is None else self.count - 1
         if self.length is not None and tick >= self.length:
             return int(last)
-        turns = max(tick, 0) / self.period
+        turns = self.period.count(max(tick, 0))
         if self.growth != 1:
             turns = math.log1p(turns * (self.growth - 1)) / math.log(self.growth)
         index = int(min(turns, last))
@@ -52,8 +52,10 @@ class Cycles(Curve):
         return index
 
     def _cycle(self, index: int) -> tuple[float, float, Curve]:
-        size = self.period if self.growth == 1 else self.period * math.pow(self.growth, index)
-        return self.start_of(index), self.start_of(index + 1), self.make(index, size)
+        start, end = self.start_of(index), self.start_of(index + 1)
+        even = not isinstance(self.period, UnevenPeriod)  # Then the length has no rounding error from the two ends.
+        ticks = self.period.size * math.pow(self.growth, index) if even else end - start
+        return start, end, self.make(index, start, ticks)
 
     def at(self, tick: float, peak: float) -> float:
         start, end, curve = self._latest
@@ -80,11 +82,15 @@ class LowerPeak(Curve):
     def __init__(self, curve: Curve, scale: float) -> None:
         self.curve, self.scale = curve, scale
         self.length, self.warmup = curve.length, curve.warmup
-        self.floor = 0.0 if curve.length is None else curve.at(curve.length, 0.0)
-        self.in_peak = InPeak.OTHER if self.floor else curve.in_peak
+        self.in_peak = InPeak.OTHER if curve.in_peak else InPeak.PROPORTIONAL
+
+    @functools.cached_property
+    def _floor(self) -> float:
+        return self.curve.at(self.curve.length, 0.0) if self.in_peak and self.curve.length is not None else 0.0
 
     def at(self, tick: float, peak: float) -> float:
-        return self.curve.at(tick, max(peak * self.scale, min(peak, self.floor)))
+        # Asking a nested curve for its floor passes a peak of 0, and must not ask for the floors within it.
+        return self.curve.at(tick, peak and max(peak * self.scale, min(peak, self._floor)))
 
     def phases(self, since: float = 0) -> Iterator[Phase]:
         return self.curve.phases(since)

@@ -18,6 +18,7 @@ from lightning_lr.schedules.curves import (
     ramp,
 )
 from lightning_lr.schedules.lengths import WHOLE_RUN, Length, exceeds, normalize
+from lightning_lr.schedules.periods import Period, period_of
 from lightning_lr.schedules.run import Span
 
 
@@ -214,11 +215,11 @@ class Exponential(Schedule):
         self.every = normalize("every", every, positive=True)
 
     def _body(self, span: Span, warmup: float) -> Curve:
-        return Formula(partial(geometric, self.gamma, max(span.ticks(self.every), 1)), "exponential")
+        return Formula(partial(geometric, self.gamma, period_of(span, self.every)), "exponential")
 
 
-def geometric(gamma: float, every: float, tick: float) -> float:
-    return math.pow(gamma, tick / every)
+def geometric(gamma: float, every: Period, tick: float) -> float:
+    return math.pow(gamma, every.count(tick))
 
 
 class InversePower(Schedule):
@@ -255,11 +256,11 @@ class InversePower(Schedule):
         self.timescale = None if timescale is None else normalize("timescale", timescale, positive=True)
 
     def _body(self, span: Span, warmup: float) -> Curve:
-        timescale = max(warmup if self.timescale is None else span.ticks(self.timescale), 1)
+        timescale = Period(max(warmup, 1)) if self.timescale is None else period_of(span, self.timescale)
         return Formula(partial(self._fall, timescale), "inverse power")
 
-    def _fall(self, timescale: float, tick: float) -> float:
-        return math.pow(1 + tick / timescale, -self.power)
+    def _fall(self, timescale: Period, tick: float) -> float:
+        return math.pow(1 + timescale.count(tick), -self.power)
 
 
 class InverseSqrt(Schedule):

@@ -5,6 +5,7 @@ in a module instead would let a checkpoint choose the code that runs.
 """
 
 import contextlib
+import functools
 import hashlib
 import re
 import types
@@ -13,7 +14,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-_KNOWN: weakref.WeakValueDictionary[str, Callable[..., Any]] = weakref.WeakValueDictionary()
+# The live functions under each name. Closures, methods and callable objects may share one.
+_KNOWN: dict[str, list["weakref.ref[Callable[..., Any]]"]] = {}
 
 
 def path_of(thing: type | types.FunctionType) -> str:
@@ -54,21 +56,56 @@ class Absent:
     name: str
 
     def __call__(self, *args: object) -> float:
-        function = _KNOWN.get(self.name)
-        if function is None:
+        functions = _functions_named(self.name)
+        if len(functions) > 1:
+            raise ValueError(
+                f"the name {self.name} is ambiguous: several functions of this process share it, and differ in what "
+                "they hold. Build the schedule from the one that you mean, for example by passing it to "
+                "load_from_checkpoint."
+            )
+        if not functions:
             raise ValueError(
                 f"the function {self.name} was saved by name only. Build the schedule from it in this "
                 "process, for example by passing it to load_from_checkpoint. For spawned processes, define "
                 "it with def at the top of a module."
             )
-        return float(function(*args))
+        return float(functions[0](*args))
+
+
+def _contents(function: Callable[..., Any]) -> object:
+    """What a function holds that its name may not tell."""
+    if isinstance(function, types.FunctionType):
+        cells = [cell.cell_contents for cell in function.__closure__ or ()]
+        return cells, function.__defaults__, function.__kwdefaults__
+    if isinstance(function, functools.partial):
+        return function.func, function.args, function.keywords
+    owner = getattr(function, "__self__", function)
+    return getattr(owner, "__dict__", owner) if "__eq__" not in vars(type(owner)) else owner
+
+
+def _hold_the_same(first: Callable[..., Any], second: Callable[..., Any]) -> bool:
+    try:
+        return bool(_contents(first) == _contents(second))
+    except (RuntimeError, ValueError):  # Arrays have no one truth value.
+        return False
+
+
+def _functions_named(name: str) -> list[Callable[..., Any]]:
+    """The latest one, and those that differ from it."""
+    live = [function for reference in reversed(_KNOWN.get(name, [])) if (function := reference()) is not None]
+    return live[:1] + [other for other in live[1:] if not _hold_the_same(live[0], other)]
 
 
 def remember(function: Callable[..., Any] | str) -> Callable[..., Any]:
     """Note a function under its name, or find the one that a name stands for."""
     if isinstance(function, str):
-        return _KNOWN.get(function, Absent(function))
+        found = _functions_named(function)
+        return found[0] if len(found) == 1 else Absent(function)
     if not isinstance(function, Absent):
+        name = name_of(function)
+        others = [
+            reference for reference in _KNOWN.get(name, []) if reference() is not None and reference() is not function
+        ]
         with contextlib.suppress(TypeError):  # Some callables cannot be weakly referenced.
-            _KNOWN[name_of(function)] = function
+            _KNOWN[name] = [*others, weakref.ref(function)]
     return function

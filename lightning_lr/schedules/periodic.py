@@ -11,6 +11,7 @@ from lightning_lr.schedules.curves import PEAK, Curve, Factor, Level, Scaled, Se
 from lightning_lr.schedules.cycles import Cycles
 from lightning_lr.schedules.decays import Cosine, geometric
 from lightning_lr.schedules.lengths import WHOLE_RUN, Length, normalize
+from lightning_lr.schedules.periods import Period, UnevenPeriod, period_of
 from lightning_lr.schedules.run import Span
 
 _BASE_FACTOR = 0.04  # As torch's OneCycleLR: 1 / div_factor, and that over final_div_factor.
@@ -172,12 +173,18 @@ class Cyclic(Schedule):
         self.gamma = checks.number("gamma", gamma, above=0, at_most=1)
 
     def _body(self, span: Span, warmup: float) -> Curve:
-        rise = max(span.ticks(self.rise), 1)
-        fall = rise if self.fall is None else span.ticks(self.fall)
         base = level(self.base_factor, self.base_value)
-        up, down = ramp(base, PEAK, rise, "linear", "rise"), ramp(PEAK, base, fall, "linear", "fall")
-        cycles = Cycles(partial(self._lowered, Segments([(0, up), (rise, down)]), base), rise + fall)
-        return Scaled(cycles, [Factor(partial(geometric, self.gamma, 1))], base)
+        period = period_of(span, self.rise, self.rise if self.fall is None else self.fall)
+        if self.fall is None and not isinstance(period, UnevenPeriod):
+            period = Period(2 * max(span.ticks(self.rise), 1))
+        cycles = Cycles(partial(self._triangle, base, span, isinstance(period, UnevenPeriod)), period)
+        return Scaled(cycles, [Factor(partial(geometric, self.gamma, Period(1)))], base)
 
-    def _lowered(self, triangle: Curve, base: Level, index: int, ticks: float) -> Curve:
-        return Scaled(triangle, [Factor(self.peak_decay**index)], base)
+    def _triangle(self, base: Level, span: Span, uneven: bool, index: int, start: float, ticks: float) -> Curve:
+        rise = (
+            float(span.after(start).exact_ticks(self.rise))
+            if uneven
+            else max(replace(span, warnings=[]).ticks(self.rise), 1)
+        )
+        up, down = ramp(base, PEAK, rise, "linear", "rise"), ramp(PEAK, base, ticks - rise, "linear", "fall")
+        return Scaled(Segments([(0, up), (rise, down)]), [Factor(self.peak_decay**index)], base)

@@ -1,10 +1,13 @@
 """What is known of a run's length, and how lengths become ticks within it."""
 
+import bisect
 import contextlib
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
+from itertools import accumulate, pairwise
 
 from lightning_lr.schedules.lengths import WHOLE_RUN, Length, parse
 
@@ -75,21 +78,25 @@ class Run:
         return int(self.step_at(math.ceil(tick))) if self.interval != self.unit else math.ceil(tick)
 
     def step_at(self, epoch: Fraction | int) -> Fraction:
-        stretches = self._stretches(epoch)
-        return Fraction(sum((min(epoch, end) - first) * size for first, end, size in stretches if epoch > first))
+        firsts, steps = self._size_changes
+        index = bisect.bisect_right(firsts, epoch) - 1
+        return Fraction(steps[index] + (epoch - firsts[index]) * self.epoch_sizes[index][1])
 
     def epoch_at(self, step: Fraction | int) -> Fraction:
-        first, _, size = next(stretch for stretch in reversed(self._stretches(0)) if self.step_at(stretch[0]) <= step)
-        return Fraction(first) + Fraction(step - self.step_at(first)) / size
+        firsts, steps = self._size_changes
+        index = bisect.bisect_right(steps, step) - 1
+        return firsts[index] + Fraction(step - steps[index]) / self.epoch_sizes[index][1]
 
-    def _stretches(self, last: Fraction | int) -> list[tuple[int, Fraction | int, int]]:
+    @functools.cached_property
+    def _size_changes(self) -> tuple[list[int], list[int]]:
+        """The epochs, and the steps, from which each size holds."""
         if not self.epoch_sizes:
             raise UnknownLengthError(
                 "it needs the number of steps in an epoch, which is not known here. Give its lengths in "
                 f"{self.interval}s, use a loader that has a length or, outside a Trainer, pass steps_per_epoch=."
             )
-        ends = [first for first, _ in self.epoch_sizes[1:]]
-        return [(first, end, size) for (first, size), end in zip(self.epoch_sizes, [*ends, last], strict=True)]
+        lengths = ((end - first) * size for (first, size), (end, _) in pairwise(self.epoch_sizes))
+        return [first for first, _ in self.epoch_sizes], [0, *accumulate(lengths)]
 
 
 @dataclass(frozen=True)
@@ -140,7 +147,14 @@ class Span:
         return self if length is None or length == WHOLE_RUN else replace(self, available=self.ticks(length))
 
     def ticks(self, length: Length) -> int:
-        return math.floor(self.exact_ticks(length) + Fraction(1, 2))
+        exact = self.exact_ticks(length)
+        if 0 < exact < Fraction(1, 2):
+            unit = self.run.interval
+            self.warnings.append(
+                f"The length {length!r} is {float(exact):.2g} {unit}s here, which rounds to nothing. Give at least "
+                f"one {unit}{', or use interval=' + repr('step') if unit == 'epoch' else ''}."
+            )
+        return math.floor(exact + Fraction(1, 2))
 
     def exact_ticks(self, length: Length) -> Fraction:
         amount, unit = parse(length)

@@ -10,8 +10,8 @@ from lightning_lr.schedules import checks
 from lightning_lr.schedules.base import Schedule
 from lightning_lr.schedules.choices import PiecewiseShape, WarmupShape
 from lightning_lr.schedules.curves import SHAPES, Curve, Formula, Hold, Level, Ramp, Segments
-from lightning_lr.schedules.decays import geometric
 from lightning_lr.schedules.lengths import Length, check_ascending, normalize
+from lightning_lr.schedules.periods import Period, period_of
 from lightning_lr.schedules.run import Span
 
 
@@ -49,12 +49,12 @@ class Step(Schedule):
         self.every = normalize("every", every, positive=True)
 
     def _body(self, span: Span, warmup: float) -> Curve:
-        every = max(span.ticks(self.every), 1)
-        span.warn_if_beyond_end(f"The first stair (every={self.every!r})", every + 1)
+        every = period_of(span, self.every)
+        span.warn_if_beyond_end(f"The first stair (every={self.every!r})", every.ticks(every.size) + 1)
         return Formula(partial(self._stair, every), "stairs")
 
-    def _stair(self, every: int, tick: float) -> float:
-        return geometric(self.gamma, 1, tick // every)
+    def _stair(self, every: Period, tick: float) -> float:
+        return math.pow(self.gamma, math.floor(every.count(tick)))
 
 
 class MultiStep(Schedule):

@@ -68,7 +68,7 @@ class _ValueType(abc.ABCMeta):
         size = 1 + sum(inner._size for inner in nested)
         if depth > MAX_DEPTH:
             raise ValueError(_TOO_DEEP)
-        check_size(cls.__name__, size)
+        check_size(cls.__name__, size - 1)  # Its parts, at all levels.
         vars(value).update(_arguments=arguments, _depth=depth, _size=size)
         return value
 
@@ -98,6 +98,9 @@ class Value(metaclass=_ValueType):
     def __repr__(self) -> str:
         arguments = ", ".join(f"{name}={_source(value)}" for name, value in self._arguments.items())
         return f"{type(self).__name__}({arguments})"
+
+    def __copy__(self: V) -> V:
+        return self
 
     def __deepcopy__(self: V, memo: object) -> V:
         return self

@@ -6,19 +6,22 @@ from dataclasses import replace
 from lightning.pytorch import Trainer
 
 from lightning_lr.control import describe
-from lightning_lr.control.history import first_value
+from lightning_lr.control.history import first_value, sentence
 from lightning_lr.control.plan import Place, Plan
 from lightning_lr.control.progress import Progress
+from lightning_lr.control.replan import replan
 from lightning_lr.control.resume import goal_of
 from lightning_lr.optim.binding import group_labels
 from lightning_lr.optim.engine import Engine
-from lightning_lr.schedules.run import converting_to_steps
-from lightning_lr.trainer import cooldowns, other_callbacks, run_length
+from lightning_lr.schedules.run import Run, converting_to_steps
+from lightning_lr.trainer import cooldowns, final_checkpoint, other_callbacks
 from lightning_lr.trainer.checkpoint import Saved, SavedLoop
 from lightning_lr.trainer.claims import Claim
 from lightning_lr.trainer.cooldowns import CooldownTrigger
 from lightning_lr.trainer.messages import Warner, announce, say
 from lightning_lr.trainer.monitor import Monitor
+from lightning_lr.trainer.ownership import GivenUp
+from lightning_lr.trainer.run_length import RunLength
 from lightning_lr.trainer.tracker import LoopTracker
 
 
@@ -30,32 +33,43 @@ class ActiveRule:
         trainer: Trainer,
         claim: Claim,
         tracker: LoopTracker,
+        run_length: RunLength,
         saved: Saved | None,
         late: Container[Place],
+        given_up: list[GivenUp],
         warn: Warner,
     ) -> None:
-        self._trainer, self._tracker, self._warn = trainer, tracker, warn
+        self._trainer, self._tracker, self._run_length, self._warn = trainer, tracker, run_length, warn
         self.claim, self.rule = claim, claim.rule
         rule, progress = claim.rule, tracker.position.progress
         earlier, loop = saved or (None, SavedLoop())
-        past = (earlier.run.epoch_sizes, progress.epoch) if earlier else ((), 0)
-        plan = Plan(rule.schedule, rule.plateau, run_length.measure(trainer, rule.interval, rule.total_steps, *past))
-        if earlier and earlier.state.cooling and earlier.state.cooling.finished and rule.cooldown is None:
+        self.saved, self.saved_ahead = earlier, loop.ahead_at is not None
+        # An epoch that had only just ended is compared with the plan once the rule has started.
+        past = (
+            (earlier.run.epoch_sizes, progress.epoch - (self.saved_ahead and not loop.epoch_batches))
+            if earlier
+            else ((), 0)
+        )
+        plan = Plan(rule.schedule, rule.plateau, run_length.measure(rule.interval, rule.total_steps, *past))
+        self.leaves_cooldown = bool(
+            earlier and earlier.state.cooling and earlier.state.cooling.finished and not rule.cooldown
+        )
+        if earlier is not None and self.leaves_cooldown:
             warn("The checkpoint ends a cooldown, and this run has none: the schedule takes over again.")
             earlier.state.cooling = None
 
         self.trigger: CooldownTrigger | None = None
         if rule.cooldown is not None and (earlier is None or earlier.state.cooling is None):
-            limits = run_length.measure(trainer, rule.interval, None, *past)
+            limits = run_length.measure(rule.interval, None, *past)
             self.trigger = CooldownTrigger(trainer, rule.cooldown, limits, progress.step, loop.cooldown_requested, warn)
         branch = self.trigger if rule.cooldown is not None and rule.cooldown.when == "resume" else None
 
-        claim.binding.adopt_new_groups()
         if earlier is not None:
             earlier.state.progress = progress
             if branch:  # Before the plans are compared, since the new one must not move where it starts.
                 branch.begin(earlier.state, earlier.values, "at the resume")
-        self.engine = Engine(plan, claim.binding, progress, earlier, rule.on_change, rule.new_group_warmup, late)
+        lost = [group.description for group in given_up if group.was_in(earlier)]
+        self.engine = Engine(plan, claim.binding, progress, earlier, rule.on_change, rule.new_group_warmup, late, lost)
         if branch and earlier is None:
             branch.begin(self.engine.controller.state, self.engine.held_values(), "at the resume")
 
@@ -66,6 +80,7 @@ class ActiveRule:
             self.monitor = Monitor(trainer, plateau, tracker, remembered, self._on_metric, warn)
         self.handed_to_swa = loop.handed_to_swa and other_callbacks.find_swa(trainer) is not None
         self._write_failed = False
+        self.last_used: list[float] = []
         self._last_moving_epoch = progress.epoch if loop.epoch_batches else None
         self._warn_of_plan()
 
@@ -82,12 +97,15 @@ class ActiveRule:
 
     def start(self) -> None:
         controller, binding = self.engine.controller, self.engine.binding
+        if self.monitor is not None and controller.state.cooling is None:
+            self.monitor.check_source()
         self._write()
         step, cooling = controller.state.progress.step, controller.state.cooling
         parts = [
             describe.headline(controller),
             controller.plan.plateau,
             self.trigger,
+            str(self._run_length),
             step and f"resumed at step {step}",
         ]
         say("; ".join(str(part) for part in parts if part))
@@ -101,6 +119,10 @@ class ActiveRule:
     def counts_readings(self) -> bool:
         controller = self.engine.controller
         return not controller.ignores_readings(controller.state.progress)
+
+    def awaits_cooldown(self, batches: int, on_all_ranks: bool) -> bool:
+        started = self.engine.controller.state.cooling is not None
+        return self.trigger is not None and not started and self.trigger.is_requested(batches, on_all_ranks)
 
     def sync_before_batch(self) -> None:
         """Take up what only the hooks of an epoch, a resume or a validation can have changed."""
@@ -122,7 +144,8 @@ class ActiveRule:
             self._write()
         if self._write_failed:
             self._write()
-        values, progress = engine.binding.written, state.progress
+        self.last_used = values = engine.binding.written
+        progress = state.progress
         if self._last_moving_epoch != progress.epoch and any(values):
             self._last_moving_epoch = progress.epoch
         if progress.step >= state.history.next_sample and values:
@@ -143,6 +166,31 @@ class ActiveRule:
         self._write_ahead()
         if controller.state.cooling is not None and controller.state.cooling.ends_the_run:
             self._trainer.should_stop = True
+
+    def limits(self) -> Run:
+        """The run as the Trainer bounds it, whatever `total_steps` says."""
+        run, progress = self.engine.controller.plan.run, self._tracker.position.progress
+        return self._run_length.measure(run.interval, None, run.epoch_sizes, progress.epoch)
+
+    def replan(self, *, epoch_ended: bool) -> None:
+        """Compare the run with the plan, and take it up where it differs."""
+        controller, progress = self.engine.controller, self._tracker.position.progress
+        planned = controller.plan.run
+        if self.handed_to_swa or (self.engine.change_of_plan and self.rule.on_change == "keep"):
+            return
+        past = self._run_length.real_past(planned, progress) if epoch_ended else planned.epoch_sizes
+        run = self._run_length.measure(planned.interval, self.rule.total_steps, past, progress.epoch)
+        if run != planned:
+            self.undo_other_writes()
+            event = replan(controller, run)
+            controller.advance(progress)
+            self._write_ahead()
+            if event is not None and not self._warn.has_warned(topic := f"replan of {self.claim.key}"):
+                self._warn.about_length(f"{sentence(event)} To set the length yourself, pass total_steps=.", topic)
+            else:
+                announce(event)
+        if self.trigger is not None:
+            self.trigger.limits = self.limits()
 
     def after_validation(self) -> None:
         if self.monitor is not None and self.engine.controller.state.cooling is None:
@@ -179,7 +227,7 @@ class ActiveRule:
         if cooling is not None and cooling.second is not None:
             controller.cool_to(cooldowns.elapsed(self._trainer) - cooling.second + cooldowns.CLOCK_SLACK)
         if cooling is not None and cooling.ends_the_run:
-            cooldowns.conclude(self._trainer, self._tracker.position)
+            final_checkpoint.conclude(self._trainer, self._tracker.position)
 
     def _write(self) -> None:
         binding, self._write_failed = self.engine.binding, False

@@ -134,7 +134,7 @@ class ScheduleCallback(EitherCallback):
         if claim is None or fit is None:
             raise ValueError('start_cooldown() works during training. To start from a checkpoint, use when="resume".')
         if (trigger := fit.rule_of(self).trigger) is not None:
-            trigger.requested = True
+            trigger.request()
 
     def _install(self, trainer: Trainer, origin: Origin, optimizer: Optimizer | None = None) -> None:
         self._request = replace(self._request, origin=origin, optimizer=optimizer)

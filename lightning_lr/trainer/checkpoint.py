@@ -27,9 +27,20 @@ class LateGroup(NamedTuple):
 class SavedMonitor:
     seen: bool = False
     comes_late: bool = False  # The metric is logged at the end of the epoch, after any validation.
-    due: str | None = None  # A reading that was still to come: from the "validation", or at the "epoch" end.
+    # A reading that was still to come: from the "validation", at this "epoch" end, or "later" at the next.
+    due: str | None = None
     due_epoch: int = 0
     reading: float | None = None  # One that was logged, but had not been counted yet.
+
+
+@dataclass(frozen=True)
+class Experience:
+    """What is known of the size of an epoch."""
+
+    declared: int | None  # Batches, by the loader's length and the Trainer's limit.
+    batches: int | None  # Those that are really expected.
+    updates_per_batch: float | None = None  # Under manual optimization.
+    cut_short_at: int | None = None  # The batches of the last epoch, if a hook ended it.
 
 
 @dataclass(frozen=True)
@@ -41,6 +52,9 @@ class SavedLoop:
     monitor: SavedMonitor = field(default_factory=SavedMonitor)
     cooldown_requested: bool = False
     handed_to_swa: bool = False
+    experience: Experience | None = None
+    # Set if it was saved between an update and our hook: how many batches that epoch had had.
+    ahead_at: int | None = None
 
 
 class Saved(NamedTuple):
@@ -53,6 +67,18 @@ def encode_loop(loop: SavedLoop) -> dict[str, Any]:
         {"optimizer": place[0], "index": place[1], "parameters": parameters, "trainable": trainable}
         for place, parameters, trainable in loop.late_groups
     ]
+    known = loop.experience
+    since_version_2 = {
+        "reading": loop.monitor.reading,
+        "ahead_at": loop.ahead_at,
+        "epochs": known
+        and {
+            "declared": known.declared,
+            "batches": known.batches,
+            "updates_per_batch": known.updates_per_batch,
+            "cut_short_at": known.cut_short_at,
+        },
+    }
     return {
         "batches": loop.batches,
         "epoch_batches": loop.epoch_batches,
@@ -64,7 +90,7 @@ def encode_loop(loop: SavedLoop) -> dict[str, Any]:
         "cooldown_requested": loop.cooldown_requested,
         "handed_to_swa": loop.handed_to_swa,
         "late_groups": late_groups,
-    } | ({} if loop.monitor.reading is None else {"reading": loop.monitor.reading})
+    } | {key: value for key, value in since_version_2.items() if value is not None}
 
 
 def decode(state: Any) -> Saved:
@@ -76,7 +102,7 @@ def decode(state: Any) -> Saved:
     monitor = SavedMonitor(
         seen=loop.of_type("metric_seen", bool),
         comes_late=loop.of_type("metric_comes_late", bool),
-        due=loop.one_of("due", (None, "validation", "epoch")),
+        due=loop.one_of("due", (None, "validation", "epoch", "later")),
         due_epoch=loop.count("due_epoch"),
         reading=loop.of_type("reading", float) if "reading" in loop else None,
     )
@@ -90,7 +116,17 @@ def decode(state: Any) -> Saved:
             monitor=monitor,
             cooldown_requested=loop.of_type("cooldown_requested", bool),
             handed_to_swa=loop.of_type("handed_to_swa", bool),
+            experience=_read_experience(loop.section("epochs")) if "epochs" in loop else None,
+            ahead_at=loop.count("ahead_at") if "ahead_at" in loop else None,
         ),
+    )
+
+
+def _read_experience(epochs: Fields) -> Experience:
+    declared, batches = (epochs.count(key, 1) if epochs.is_set(key) else None for key in ("declared", "batches"))
+    updates = epochs.ticks("updates_per_batch") if epochs.is_set("updates_per_batch") else None
+    return Experience(
+        declared, batches, updates, epochs.count("cut_short_at") if epochs.is_set("cut_short_at") else None
     )
 
 

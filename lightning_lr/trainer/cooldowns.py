@@ -1,19 +1,17 @@
 """When a cooldown starts, alike on all ranks, and how it ends the run."""
 
-import os
+import math
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint, Timer
+from lightning.pytorch.callbacks import Timer
 
 from lightning_lr.control.cooldown import Cooldown
 from lightning_lr.control.plan import Place
 from lightning_lr.control.state import State
 from lightning_lr.optim.engine import Engine
 from lightning_lr.schedules.run import Run, converting_to_steps
-from lightning_lr.trainer import internals, other_callbacks, ranks
-from lightning_lr.trainer.messages import Warner, announce, say
-from lightning_lr.trainer.monitor import validates
-from lightning_lr.trainer.tracker import Position
+from lightning_lr.trainer import files, final_checkpoint, other_callbacks, ranks
+from lightning_lr.trainer.messages import Warner, announce
 
 POLL_EVERY = 10  # Batches.
 CLOCK_SLACK = 0.01  # Seconds. The deadline was worked out from two readings of the Timer's clock.
@@ -25,8 +23,8 @@ class CooldownTrigger:
     def __init__(
         self, trainer: Trainer, cooldown: Cooldown, limits: Run, step: float, requested: bool, warn: Warner
     ) -> None:
-        self._trainer, self._cooldown, self._limits, self._warn = trainer, cooldown, limits, warn
-        self.requested = requested
+        self._trainer, self._cooldown, self.limits, self._warn = trainer, cooldown, limits, warn
+        self._requested = requested
         self._meeting, self._asked_alone = ranks.Meeting(trainer), False
         self._max_time = _max_time(trainer) if cooldown.when == "deadline" else 0.0
         self._description = self._check_deadline() if cooldown.when == "deadline" else self._check_steps(int(step))
@@ -40,12 +38,40 @@ class CooldownTrigger:
     def __str__(self) -> str:
         return self._description
 
+    def request(self) -> None:
+        self._requested = True
+        self._meeting.post("cooldown")
+
+    def is_requested(self, batches: int, on_all_ranks: bool) -> bool:
+        """For a checkpoint, which rank zero writes. Another rank's request may not have been polled yet."""
+        if self._cooldown.when != "request" or self._trainer.world_size == 1:
+            return self._requested
+        if on_all_ranks:
+            self._meeting.all_come(f"save/{batches}")
+        return self._requested or self._meeting.was_posted("cooldown")
+
+    def _check_minimum(self, end: float | None) -> None:
+        """`end` is the first step at which the cooldown may end, if that is known."""
+        trainer, limits = self._trainer, self.limits
+        min_steps, min_epochs = trainer.min_steps or 0, trainer.min_epochs or 0
+        by_epochs = limits.step_at(min_epochs) if limits.epoch_sizes else math.inf
+        early = min_steps > (end or trainer.global_step) or (
+            min_epochs > trainer.current_epoch and by_epochs > (end or 0)
+        )
+        if self._cooldown.stop and early:
+            self._warn.about_length(
+                f"The Trainer will not stop before min_steps={trainer.min_steps} and min_epochs={trainer.min_epochs}. "
+                f"A cooldown that ends sooner{f', as at step {end},' if end else ''} leaves it training at the "
+                "cooldown's last rate. Lower those, or start the cooldown later.",
+                topic="minimum",
+            )
+
     def _check_steps(self, step: int) -> str:
-        cooldown, limit = self._cooldown, self._limits.total_steps
+        cooldown, limit = self._cooldown, self.limits.total_steps
         if cooldown.when == "resume" and step == 0:
             raise ValueError('Cooldown(when="resume") branches from a checkpoint, and none was given: pass ckpt_path.')
         with converting_to_steps(cooldown):
-            steps = cooldown._steps(self._limits, step)
+            steps = cooldown._steps(self.limits, step)
         if limit is not None and step + steps > limit:
             message = (
                 f"A cooldown of {steps} steps from step {step} does not fit before the Trainer's limit of {limit} "
@@ -54,6 +80,9 @@ class CooldownTrigger:
             if (cooldown.when == "resume" or step == 0) and not other_callbacks.is_dev_run(self._trainer):
                 raise ValueError(message)
             self._warn.about_length(message)
+        self._check_minimum(step + steps)
+        if cooldown.when == "resume":
+            final_checkpoint.check_folder(self._trainer, self._warn)
         share = limit is None and str(cooldown.length).endswith("%")
         length = f"{cooldown.length} of the steps until then" if share else f"{steps} steps"
         return f"cooldown of {length} on {cooldown.when}"
@@ -67,11 +96,12 @@ class CooldownTrigger:
             )
         if seconds > left + 1:
             self._warn(f"Only {left:.0f} seconds of max_time are left for the cooldown.")
+        self._check_minimum(None)
         return f"cooldown over the last {seconds:g} seconds"
 
     def begin(self, state: State, values: dict[Place, float], reason: str) -> None:
-        step, limit = int(state.progress.step), self._limits.total_steps
-        steps = self._cooldown._steps(self._limits, step)
+        step, limit = int(state.progress.step), self.limits.total_steps
+        steps = self._cooldown._steps(self.limits, step)
         if limit is not None and step + steps > limit:
             steps = max(limit - step, 1)
             self._warn.about_length(f"The cooldown is cut to {steps} steps, to end at the Trainer's limit of {limit}.")
@@ -86,13 +116,13 @@ class CooldownTrigger:
                 cooling = cooldown._from(engine.next_values(), state.progress.step, max(left, 1e-9), now)
                 announce(state.begin_cooldown(cooling, "max_time is running out"))
         elif cooldown.when == "request" and self._is_wanted(batches):
-            self.requested = False
+            self._requested = False
             self.begin(state, engine.next_values(), "on request")
         return state.cooling is not None
 
     def _is_wanted(self, batches: int) -> bool:
         trainer, polling = self._trainer, batches % POLL_EVERY == 0
-        wanted = self.requested or (polling and self._file_stamp() not in (None, self._stale_file))
+        wanted = self._requested or (polling and self._file_stamp() not in (None, self._stale_file))
         if trainer.world_size == 1:
             return wanted
         if polling:
@@ -102,14 +132,9 @@ class CooldownTrigger:
             return not self._asked_alone
         return False
 
-    def _file_stamp(self) -> tuple[int, int] | None:
-        if self._cooldown.trigger_file is None or not self._trainer.is_global_zero:
-            return None
-        try:
-            status = os.stat(os.path.expanduser(self._cooldown.trigger_file))
-        except OSError:
-            return None
-        return status.st_mtime_ns, status.st_ctime_ns
+    def _file_stamp(self) -> object:
+        path = self._cooldown.trigger_file
+        return files.stamp(path) if path is not None and self._trainer.is_global_zero else None
 
 
 def _max_time(trainer: Trainer) -> float:
@@ -125,15 +150,3 @@ def elapsed(trainer: Trainer) -> float:
     if timer is None:
         raise ValueError("The checkpoint is within a cooldown towards a deadline: give the Trainer its max_time.")
     return float(trainer.strategy.broadcast(timer.time_elapsed()))
-
-
-def conclude(trainer: Trainer, position: Position) -> None:
-    """Make the final validation and checkpoint, where the Trainer's own settings have not."""
-    if position.validated_at != position.batches and validates(trainer):
-        other_callbacks.validate_aside(trainer, trainer.current_epoch - 1)
-    savers = other_callbacks.find_all(trainer, ModelCheckpoint)
-    if savers and not other_callbacks.is_dev_run(trainer):
-        if all(internals.last_saved_step(saver) != trainer.global_step for saver in savers):
-            path = os.path.join(savers[0].dirpath or "", f"cooldown-step={trainer.global_step}.ckpt")
-            trainer.save_checkpoint(path)
-            say(f"Saved the cooled-down model to {path}")

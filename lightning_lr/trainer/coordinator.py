@@ -5,14 +5,14 @@ from typing import Any
 
 from lightning.pytorch import Callback, Trainer
 from torch.optim import Optimizer
-from torch.utils.hooks import RemovableHandle
 
 from lightning_lr.control.history import Event
-from lightning_lr.trainer import checkpoint, claims, internals
+from lightning_lr.trainer import checkpoint, internals
 from lightning_lr.trainer.claims import Claim
 from lightning_lr.trainer.fit import Fit
+from lightning_lr.trainer.launch import Launch
 from lightning_lr.trainer.messages import Warner
-from lightning_lr.trainer.workarounds import late_groups, repeated_batch
+from lightning_lr.trainer.workarounds import finished_epoch, late_groups, repeated_batch
 
 _ON_THE_TRAINER = "_lightning_lr"
 
@@ -29,13 +29,13 @@ class Coordinator:
             states  # By key: those to continue from, and in the end those to hand on.
         )
         self._warn = Warner(self._trainer)
-        self._callbacks: list[Callback] = []
-        self._optimizers: list[Optimizer] = []
-        self._launched_counts: list[int] = []
-        self._load_hooks: list[RemovableHandle] = []
+        self._launch: Launch | None = None
         self._reloaded = False
-        self.claims: list[Claim] = []
         self.fit: Fit | None = None
+
+    @property
+    def claims(self) -> list[Claim]:
+        return [] if self._launch is None else self._launch.claims
 
     @classmethod
     def of(cls, trainer: Trainer) -> "Coordinator":
@@ -66,75 +66,51 @@ class Coordinator:
         if self.fit is None and (self._trainer is not None or not self.claims):
             self._states = self._states | {key: state}
 
-    def bind(self, callback: Callback) -> None:
+    def bind(self, callback: Callback) -> Launch:
         """Call while the optimizers still hold the launched values, and not a checkpoint's."""
-        if self._is_bound(callback):
-            return
-        trainer = self._trainer
-        internals.probe(trainer)
-        self._remove_load_hooks()
-        self._callbacks = [each for each, _ in claims.requests_in(trainer)]
-        self._optimizers, self.claims = list(trainer.optimizers), claims.grant(trainer)
-        self._launched_counts = [len(optimizer.param_groups) for optimizer in self._optimizers]
-        hooked = [optimizer for optimizer in self._optimizers if internals.takes_load_hooks(optimizer)]
-        self._load_hooks = [optimizer.register_load_state_dict_pre_hook(self._before_load) for optimizer in hooked]
+        if self._launch is None or not self._launch.covers(callback):
+            internals.probe(self._trainer)
+            if self._launch is not None:
+                self._launch.remove_hooks()
+            self._launch = Launch(self._trainer, self._add_late_groups)
+        return self._launch
 
-    def _is_bound(self, callback: Callback) -> bool:
-        return callback in self._callbacks and self._trainer.strategy.optimizers == self._optimizers
-
-    def _read_peaks_again(self) -> None:
-        self._launched_counts = [len(optimizer.param_groups) for optimizer in self._optimizers]
-        for claim in self.claims:
-            claim.binding.read_again()
-
-    def _before_load(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
-        """The last moment at which the optimizers hold what the launched code, hooks included, gave them."""
-        if self._trainer.ckpt_path is None:
-            return
-        if optimizer is self._optimizers[0]:
-            self._read_peaks_again()
+    def _add_late_groups(self, optimizer: Optimizer) -> None:
         for saved in map(checkpoint.decode, self._states.values()):
             late_groups.add_back(self._trainer, optimizer, saved.loop.late_groups)
 
-    def _remove_load_hooks(self) -> None:
-        while self._load_hooks:
-            self._load_hooks.pop().remove()
-
-    def plan(self) -> Fit:
+    def plan(self, callback: Callback) -> Fit:
         """Work every rule's plan out, and write nothing."""
-        trainer = self._trainer
-        internals.probe(*trainer.callbacks)  # Some are complete only now.
-        self._remove_load_hooks()
-        if trainer.ckpt_path is None or (trainer.global_step == 0 and not self._states):
-            self._read_peaks_again()
-        return Fit(trainer, self.claims, self._states, self._launched_counts, self._warn)
+        internals.probe(*self._trainer.callbacks)  # Some are complete only now.
+        launch = self.bind(callback)
+        launch.settle_peaks(bool(self._states), self._warn)
+        return Fit(self._trainer, launch, self._states, self._warn)
 
     def start(self, callback: Callback) -> None:
         if self.fit is None:
-            self.bind(callback)
-            self.fit = self.plan()
+            self.fit = self.plan(callback)
             self.fit.start()
             repeated_batch.count_it(self._trainer)
+            finished_epoch.move_on(self._trainer, self.fit.resumes_between_epochs)
 
     def before_batch(self, callback: Callback) -> None:
-        if self.fit is None or self._reloaded or not self._is_bound(callback):
-            self._start_over(callback)
+        if self.fit is None or self._launch is None:
+            self.start(callback)
+        elif self._reloaded or not self._launch.covers(callback):
+            self._start_over(callback, self._launch, self.fit)
         assert self.fit is not None
-        self.fit.tracker.batch_start(internals.is_first_batch(self._trainer))
+        self.fit.before_batch()
 
-    def _start_over(self, callback: Callback) -> None:
+    def _start_over(self, callback: Callback, launch: Launch, fit: Fit) -> None:
         """A finder has run within the fit, or the optimizers were replaced: continue as from a checkpoint."""
-        if self.fit is not None and self._reloaded:
-            for rule in self.fit.rules:
+        if self._reloaded:
+            for rule in fit.rules:
                 rule.engine.take_found_peaks()
-        self._stop()
-        self._callbacks, self._reloaded = [], False
-        self.start(callback)
-
-    def _stop(self) -> None:
-        fit, self.fit = self.fit, None
-        if fit is not None:
-            self._states = fit.stop()
+        self._states, self._launch, self.fit, self._reloaded = fit.stop(for_good=False), None, None, False
+        renewed = self.bind(callback)
+        renewed.take_over_from(launch, fit.last_used)
+        self.fit = Fit(self._trainer, renewed, self._states, self._warn)
+        self.fit.start()
 
     def finish(self) -> None:
         if self.fit is not None:
@@ -143,8 +119,11 @@ class Coordinator:
 
     def close(self) -> None:
         """Take the states while the Trainer's loops can still be asked, for checkpoints saved later."""
-        self._stop()
-        self._remove_load_hooks()
+        fit, self.fit = self.fit, None
+        if fit is not None:
+            self._states = fit.stop(for_good=True)
+        if self._launch is not None:
+            self._launch.remove_hooks()
         self._trainer = None
 
     def claim_of(self, callback: Callback) -> Claim | None:
@@ -168,7 +147,7 @@ class Coordinator:
     def complete_checkpoint(self, callback: Callback, saved: dict[str, Any], from_helper: bool) -> None:
         """Unlike `state_dict`, this hook comes on every rank, unless an error has stopped some."""
         claim = self.claim_of(callback)
-        if claim is None or not self.state_of(callback):
+        if claim is None or (self.fit is None and claim.key not in self._states):
             return
         if from_helper:
             saved["callbacks"].pop(callback.state_key, None)

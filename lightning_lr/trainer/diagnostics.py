@@ -1,12 +1,52 @@
 """Warnings of a run that did not do what its plan suggests."""
 
 import math
+from dataclasses import replace
 
 from lightning_lr.control.controller import Controller
 from lightning_lr.trainer.active_rule import ActiveRule
 from lightning_lr.trainer.messages import Warner
 
 _FAR = 0.1  # As a share of the planned length.
+
+
+def check_resume(rule: ActiveRule, optimizers_loaded: bool, warn: Warner) -> None:
+    """Whatever the cause, a first value that leaps from the checkpoint's is told. Call before it is written."""
+    controller, binding = rule.engine.controller, rule.engine.binding
+    if rule.engine.change_of_plan or rule.leaves_cooldown or rule.handed_to_swa:
+        return
+    progress, first = controller.state.progress, controller.values()
+    held, joining = (
+        rule.engine.held_values(),
+        [
+            e["group"]
+            for e in controller.state.history.events
+            if e["kind"] == "group_joined" and e["step"] == progress.step
+        ],
+    )
+    if rule.saved is not None and rule.saved_ahead:  # The optimizer had yet to be given these.
+        held |= rule.saved.values
+    nearby = [_values_near(controller, shift) for shift in (-1, 1)]
+    for group, slot, value, *neighbours in zip(controller.state.groups, binding.slots, first, *nearby, strict=True):
+        was, move = held[group.place], max(abs(neighbour - value) for neighbour in neighbours)
+        from_checkpoint = (optimizers_loaded or was != slot.peak) and group.name not in joining
+        if from_checkpoint and abs(was - value) > move + 1e-6 * max(was, value):
+            warn(
+                f"At this resume, {group.name} jumps from the checkpoint's {was:.4g} to {value:.4g}, which is where "
+                f"the schedule stands at step {progress.step:.0f}. To go on from {was:.4g}, change the schedule or "
+                "the optimizer's rate, which is the peak."
+            )
+            return
+
+
+def _values_near(controller: Controller, shift: int) -> list[float]:
+    progress = controller.state.progress
+    try:
+        return controller.values(
+            replace(progress, step=max(progress.step + shift, 0), epoch=max(progress.epoch + shift, 0))
+        )
+    except Exception:  # A user's function need not work beyond the last step.
+        return controller.values()
 
 
 def check_end_of_fit(rules: list[ActiveRule], warn: Warner) -> None:

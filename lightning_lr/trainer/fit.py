@@ -7,33 +7,49 @@ from lightning.pytorch import Callback, Trainer
 
 from lightning_lr.control import codec
 from lightning_lr.control.progress import Progress
-from lightning_lr.trainer import checkpoint, diagnostics, internals, run_length
+from lightning_lr.trainer import checkpoint, diagnostics, internals, other_callbacks, ownership
 from lightning_lr.trainer.active_rule import ActiveRule
 from lightning_lr.trainer.checkpoint import Saved, SavedLoop
 from lightning_lr.trainer.claims import Claim, refuse_overlap
+from lightning_lr.trainer.launch import Launch
 from lightning_lr.trainer.logs import RateLog
 from lightning_lr.trainer.messages import Warner
-from lightning_lr.trainer.tracker import LoopTracker, Phase, Position
+from lightning_lr.trainer.run_length import RunLength
+from lightning_lr.trainer.tracker import EpochEnd, LoopTracker, Phase, Position
 from lightning_lr.trainer.workarounds import epoch_counters, late_groups, lost_validation, skipped_epoch_start
 
 
 class Fit:
     """The next values are written as soon as a batch ends, so whoever reads the optimizer in between sees them."""
 
-    def __init__(
-        self, trainer: Trainer, claims: list[Claim], states: dict[str, Any], launched_counts: list[int], warn: Warner
-    ) -> None:
-        self._trainer, self._claims, self._launched_counts, self._warn = trainer, claims, launched_counts, warn
-        found = [self._state_to_continue(claim, states) for claim in claims]
-        saved = next(filter(None, found), None)
+    def __init__(self, trainer: Trainer, launch: Launch, states: dict[str, Any], warn: Warner) -> None:
+        self._trainer, self._launch, self._warn = trainer, launch, warn
+        found = [self._state_to_continue(claim, states) for claim in launch.claims]
+        self._saved = saved = next(filter(None, found), None)
         self._earlier_late = {group.place for group in saved.loop.late_groups} if saved else set()
-        self.tracker = LoopTracker(self, _position(trainer, saved), run_length.counts_batches(trainer))
+        self.run_length = RunLength(trainer, saved)
+        self.tracker = LoopTracker(self, self._first_position(), self.run_length.counts_batches)
+        self._first_processed = self.tracker.position.processed
+        for claim in launch.claims:
+            claim.binding.adopt_new_groups()
+        refuse_overlap(launch.claims)
+        self._given_up = ownership.given_up(launch, states) if trainer.global_step or saved else []
+        late = self._earlier_late | launch.late_places()
         self.rules = [
-            ActiveRule(trainer, claim, self.tracker, own, self._earlier_late, warn)
-            for claim, own in zip(claims, found, strict=True)
+            ActiveRule(trainer, claim, self.tracker, self.run_length, own, late, self._given_up, warn)
+            for claim, own in zip(launch.claims, found, strict=True)
         ]
-        refuse_overlap(claims)
-        self._log = RateLog(trainer, [rule.engine for rule in self.rules if rule.rule.log])
+        self._log = RateLog(trainer, [rule.engine for rule in self.rules if rule.rule.log], launch.counts, warn)
+
+    def _first_position(self) -> Position:
+        trainer, saved, processed = self._trainer, self._saved, internals.batches_processed(self._trainer)
+        loop = saved.loop if saved else SavedLoop(batches=processed)
+        step = loop.batches if self.run_length.counts_batches else trainer.global_step
+        if saved is None:
+            progress = Progress(step, self.run_length.epochs_done(step), step)
+        else:
+            progress = replace(saved.rule.state.progress, step=step)
+        return Position(progress, loop.batches, loop.epoch_batches, loop.validated_at, processed)
 
     def _state_to_continue(self, claim: Claim, states: dict[str, Any]) -> Saved | None:
         places = {slot.place for slot in claim.binding.slots}
@@ -47,25 +63,62 @@ class Fit:
         return next(rule for rule in self.rules if rule.claim.callback is callback)
 
     def start(self) -> None:
+        trainer, saved = self._trainer, self._saved
         self._log.attach()
+        ownership.hand_back(self._given_up, [rule.saved for rule in self.rules], self._warn)
         for rule in self.rules:
+            if self._launch.resumed:
+                diagnostics.check_resume(rule, self._launch.optimizers_loaded, self._warn)
             rule.start()
-        lost_validation.run_it(
-            self._trainer, [rule.monitor for rule in self.rules if rule.monitor and rule.counts_readings]
-        )
+        if saved is not None and saved.loop.ahead_at is not None and not saved.loop.epoch_batches:
+            self._compare_epoch_with_plan(saved.loop.ahead_at, EpochEnd.LAST_BATCH)
+        lost_validation.run_it(trainer, [rule.monitor for rule in self.rules if rule.monitor and rule.counts_readings])
+
+    @property
+    def resumes_between_epochs(self) -> bool:
+        return self._saved is not None and self._launch.resumed and not self._saved.loop.epoch_batches
+
+    def _mend_epoch_count(self) -> None:
+        if self._saved is not None and self._launch.resumed:
+            epochs_done, in_batch = self.tracker.position.progress.epoch, self.tracker.has_seen_a_batch
+            epoch_counters.uncount_extra_epoch(self._trainer, epochs_done, in_batch=in_batch)
 
     def on_first_batch(self) -> None:
+        self._mend_epoch_count()
         never_started = epoch_counters.mend(self._trainer)
         skipped_epoch_start.make_up(self._trainer, never_started, self._warn)
 
+    def before_batch(self) -> None:
+        self.tracker.batch_start(internals.batches_in_epoch(self._trainer) == 1)
+
     def on_batch_start(self, after_other_hooks: bool) -> None:
-        for rule in self.rules:
-            if after_other_hooks:
+        if after_other_hooks:
+            for rule in self.rules:
                 rule.sync_before_batch()
+        self._compare_batch_with_plan()
+        for rule in self.rules:
             if rule.engine.binding.has_new_groups():
                 self._join(rule)
             rule.before_batch()
         self._log.show()
+
+    def _compare_batch_with_plan(self) -> None:
+        batches, expected = internals.batches_in_epoch(self._trainer), self.run_length.experience.batches
+        if batches == 1 or self.tracker.position.processed == self._first_processed:
+            self.run_length.read_loader()  # The Trainer's limits and accumulation may have been changed too.
+        elif expected is not None and batches > expected:
+            self.run_length.note_overrun(batches)
+        else:
+            return
+        for rule in self.rules:
+            rule.replan(epoch_ended=False)
+
+    def _compare_epoch_with_plan(self, batches: int, how: EpochEnd) -> None:
+        if how is not EpochEnd.ABANDONED:
+            cut_short = how is EpochEnd.CUT_SHORT
+            self.run_length.note_epoch(batches - cut_short, self.tracker.position.batches, cut_short=cut_short)
+        for rule in self.rules:
+            rule.replan(epoch_ended=True)
 
     def before_update(self) -> None:
         for rule in self.rules:
@@ -76,20 +129,27 @@ class Fit:
 
     def _join(self, rule: ActiveRule) -> None:
         rule.join_new_groups()
-        refuse_overlap(self._claims)
+        refuse_overlap(self._launch.claims)
         self._log.rename()
 
     def after_batch(self) -> None:
         trainer = self._trainer
         self.tracker.batch_end(internals.batches_processed(trainer), trainer.global_step, trainer.is_last_batch)
 
-    def on_progress(self, before: Position) -> None:
+    def on_progress(self, before: Position, epoch_end: EpochEnd | None) -> None:
         for rule in self.rules:
             rule.advance(before.progress)
+        if epoch_end is not None:
+            self._compare_epoch_with_plan(internals.batches_in_epoch(self._trainer), epoch_end)
 
     def on_validation(self) -> None:
         for rule in self.rules:
             rule.after_validation()
+        self._protect_cooldowns()
+
+    def _protect_cooldowns(self) -> None:
+        if any((cooling := rule.engine.controller.state.cooling) and not cooling.finished for rule in self.rules):
+            other_callbacks.hold_early_stopping(self._trainer)
 
     def before_epoch(self) -> None:
         self.tracker.epoch_start()
@@ -97,14 +157,18 @@ class Fit:
             rule.read_pending_metric()
 
     def after_epoch(self) -> None:
-        trainer = self._trainer
-        stopped = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
-        self.tracker.epoch_end(internals.batches_processed(trainer), stopped)
+        self.tracker.epoch_end(internals.batches_processed(self._trainer), self._is_stopped())
+
+    def _is_stopped(self) -> bool:
+        return bool(self._trainer.should_stop or 0 <= self._trainer.max_steps <= self._trainer.global_step)
 
     def on_epoch_hooks(self) -> None:
         """The module's own hook comes after this one, so what that logs is read before the next epoch."""
         for rule in self.rules:
             rule.read_pending_metric(last_chance=False)
+        self._protect_cooldowns()
+        if not self.tracker.has_seen_a_batch and not self.tracker.position.epoch_batches:
+            self._mend_epoch_count()
 
     def finish(self) -> None:
         for rule in self.rules:
@@ -114,10 +178,15 @@ class Fit:
                 rule.finish()
             diagnostics.check_end_of_fit(self.rules, self._warn)
 
-    def stop(self) -> dict[str, Any]:
+    def last_used(self, claim: Claim) -> list[float]:
+        return self.rule_of(claim.callback).last_used
+
+    def stop(self, *, for_good: bool) -> dict[str, Any]:
         """The final states, by key."""
+        if not for_good:
+            self._log.rename()  # The groups may come back under other names.
         self._log.detach()
-        for claim in self._claims:
+        for claim in self._launch.claims:
             for slot in claim.binding.slots:
                 slot.leave()
         return {rule.claim.key: self.state_of(rule, self._trainer.world_size == 1) for rule in self.rules}
@@ -129,27 +198,19 @@ class Fit:
             internals.batches_processed(trainer), trainer.global_step, trainer.is_last_batch
         )
         after_batch = tracker.phase is Phase.AFTER_BATCH or position is not tracker.position
+        if position.epoch_batches and internals.is_closing_epoch(trainer) and not self._is_stopped():
+            position = position.next_epoch()  # Its loader ran dry, which our hook is about to find.
         loop = SavedLoop(
             batches=position.batches,
             epoch_batches=position.epoch_batches,
             validated_at=position.validated_at,
-            late_groups=late_groups.describe(trainer, self._launched_counts, self._earlier_late),
-            cooldown_requested=rule.trigger is not None and rule.trigger.requested,
+            late_groups=late_groups.describe(trainer, self._launch.counts, self._earlier_late),
+            cooldown_requested=rule.awaits_cooldown(position.batches, on_all_ranks),
+            experience=self.run_length.experience,
+            ahead_at=None if position is tracker.position else internals.batches_in_epoch(trainer),
             handed_to_swa=rule.handed_to_swa,
         )
         if rule.monitor is not None:
             counts = not rule.engine.controller.ignores_readings(position.progress)
             loop = replace(loop, monitor=rule.monitor.to_save(position, counts, after_batch, on_all_ranks))
         return codec.encode(rule.engine.controller, position.progress) | {"loop": checkpoint.encode_loop(loop)}
-
-
-def _position(trainer: Trainer, saved: Saved | None) -> Position:
-    processed = internals.batches_processed(trainer)
-    loop = saved.loop if saved else SavedLoop(batches=processed)
-    step = loop.batches if run_length.counts_batches(trainer) else trainer.global_step
-    progress = (
-        replace(saved.rule.state.progress, step=step)
-        if saved
-        else Progress(step, run_length.epochs_done(trainer, step), step)
-    )
-    return Position(progress, loop.batches, loop.epoch_batches, loop.validated_at, processed)

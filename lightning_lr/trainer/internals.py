@@ -22,6 +22,7 @@ REQUIRED = {
         "fit_loop._data_fetcher",
         "fit_loop.epoch_progress.total.processed",
         "fit_loop.epoch_loop._batches_that_stepped",
+        "fit_loop.epoch_loop._results",
         "fit_loop.epoch_loop._should_accumulate",
         "fit_loop.epoch_loop._should_check_val_fx",
         "fit_loop.epoch_loop.batch_progress.total.processed",
@@ -29,7 +30,12 @@ REQUIRED = {
         "fit_loop.epoch_loop.val_loop._stage",
         "fit_loop.epoch_loop.val_loop._trainer_fn",
     ),
-    "ModelCheckpoint": ("_last_global_step_saved",),
+    "ModelCheckpoint": (
+        "_last_global_step_saved",
+        "_monitor_candidates",
+        "_save_topk_checkpoint",
+        "_save_last_checkpoint",
+    ),
     "StochasticWeightAveraging": ("_max_epochs",),
 }
 
@@ -90,9 +96,21 @@ def batches_processed(trainer: Trainer) -> int:
     return trainer.fit_loop.epoch_loop.batch_progress.total.processed  # type: ignore[attr-defined, no-any-return]
 
 
-def is_first_batch(trainer: Trainer) -> bool:
-    """Of its epoch. The `batch_idx` given to hooks lags where `training_step` takes a `dataloader_iter`."""
-    return trainer.fit_loop.epoch_loop.batch_idx == 0
+def batches_in_epoch(trainer: Trainer) -> int:
+    """With the one under way. The `batch_idx` given to hooks lags where `training_step` takes a `dataloader_iter`."""
+    return trainer.fit_loop.epoch_loop.batch_progress.current.ready
+
+
+def is_closing_epoch(trainer: Trainer) -> bool:
+    """Whether the `on_train_epoch_end` hooks are running."""
+    epochs: Any = trainer.fit_loop.epoch_progress.current
+    return bool(epochs.started == epochs.processed > epochs.completed)
+
+
+def logged_for_the_epoch(trainer: Trainer) -> set[str]:
+    """The keys that training has logged with `on_epoch=True`, which have no value before the epoch ends."""
+    results = trainer.fit_loop.epoch_loop._results.values()
+    return {each.meta.name + suffix for each in results if each.meta.on_epoch for suffix in ("", "_epoch")}
 
 
 def loaded_checkpoint(trainer: Trainer) -> dict[str, Any]:
@@ -102,6 +120,8 @@ def loaded_checkpoint(trainer: Trainer) -> dict[str, Any]:
 
 def validation_is_scheduled(trainer: Trainer) -> bool:
     """Whether the batch just trained is followed by a validation in a run that nobody stops."""
+    if batches_in_epoch(trainer) > trainer.fit_loop.epoch_loop.batch_progress.current.processed:  # type: ignore[attr-defined]
+        return False  # The next batch has begun.
     fetcher, stopping = trainer.fit_loop._data_fetcher, trainer.should_stop
     trainer.should_stop = False
     try:
@@ -137,6 +157,16 @@ def last_saved_step(model_checkpoint: Any) -> int:
     return int(model_checkpoint._last_global_step_saved)
 
 
+def save_as_final(model_checkpoint: Any, trainer: Trainer, path: str | None) -> None:
+    """Let it save this step as its last, and as its best if it is. `path` is a checkpoint of this step, if any."""
+    candidates = model_checkpoint._monitor_candidates(trainer)
+    if path is not None:
+        vars(model_checkpoint)["_last_checkpoint_saved"] = path  # What `save_last="link"` points at.
+    if model_checkpoint.monitor in candidates or (model_checkpoint.monitor is None and path is None):
+        model_checkpoint._save_topk_checkpoint(trainer, candidates)
+    model_checkpoint._save_last_checkpoint(trainer, candidates)
+
+
 def data_parallel_size(trainer: Trainer) -> int:
     """Among how many processes the data is split, known before they are launched."""
     size = getattr(trainer.strategy, "_data_parallel_size", trainer.num_devices * trainer.num_nodes)
@@ -155,3 +185,9 @@ def takes_load_hooks(optimizer: Optimizer) -> bool:
 
 def key_value_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
+
+
+def stores_keys_as_files(logger: object) -> bool:
+    """True of MLflow's file store."""
+    uri = getattr(logger, "_tracking_uri", None)
+    return isinstance(uri, str) and (uri.startswith("file:") or (":" not in uri and uri != "databricks"))

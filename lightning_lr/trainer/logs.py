@@ -8,6 +8,7 @@ from lightning.pytorch import Trainer
 from lightning_lr.optim.binding import Binding
 from lightning_lr.optim.engine import Engine
 from lightning_lr.trainer import internals
+from lightning_lr.trainer.messages import Warner
 
 _MOST_IN_BAR = 3
 
@@ -24,8 +25,10 @@ class _BarValue(float):
 class RateLog:
     """Tensors for hundreds of groups would cost more than a step, so they are made when somebody reads them."""
 
-    def __init__(self, trainer: Trainer, engines: list[Engine]) -> None:
-        self._trainer, self._engines = trainer, engines
+    def __init__(self, trainer: Trainer, engines: list[Engine], launched_counts: list[int], warn: Warner) -> None:
+        self._trainer, self._engines, self._warn = trainer, engines, warn
+        # The keys that a store of files may have, from this run or from the one that it resumes.
+        self._files = {engine.binding.hyperparameter for engine in engines} if launched_counts == [1] else set()
         self._used: list[tuple[list[str], list[float]]] = []  # Each rule's names and values, in the latest batch.
         self._in_bar: list[tuple[Binding, int]] = []
         self._in_callback_metrics = True
@@ -65,5 +68,26 @@ class RateLog:
             internals.metric_stores(self._trainer)[0].update(zip(values, tensors, strict=True))
 
     def _on_batch_logged(self, step: int, theirs: dict[str, Any]) -> None:
-        for logger in self._trainer.loggers if self._used else ():
-            logger.log_metrics(self._values() | {"epoch": self._trainer.current_epoch}, step=step)
+        values = self._values()
+        if shared := values.keys() & theirs.keys():
+            self._warn(
+                f"Your code logs {min(shared)!r}, and so does ScheduleCallback, which gives two points for each step. "
+                "Remove your own call of self.log, or pass log=False.",
+                topic="own key",
+            )
+        self._files.update(theirs)
+        for logger in self._trainer.loggers if values else ():
+            own = (
+                {self._file_name(key): value for key, value in values.items()}
+                if internals.stores_keys_as_files(logger)
+                else values
+            )
+            logger.log_metrics(own | {"epoch": self._trainer.current_epoch}, step=step)
+
+    def _file_name(self, key: str) -> str:
+        """Where a key is a path, `lr` cannot be a file and also the folder of `lr/0`."""
+        folder, slash, _ = key.partition("/")
+        if slash and folder in self._files:
+            return key.replace("/", "-")
+        self._files.add(folder + slash)
+        return f"{key}-all" if not slash and f"{key}/" in self._files else key

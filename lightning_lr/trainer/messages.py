@@ -29,6 +29,9 @@ class Warner:
             self._topics.add(topic or message)
             checks.warn(message)
 
+    def has_warned(self, topic: str) -> bool:
+        return topic in self._topics
+
     def about_length(self, message: str, topic: str | None = None) -> None:
         if not other_callbacks.is_dev_run(self._trainer):
             self(message, topic)

@@ -1,6 +1,8 @@
 """Reading the monitored metric: once for each validation, only when fresh, and alike on all ranks."""
 
+import math
 import numbers
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,12 +11,13 @@ from lightning.pytorch import Trainer
 
 from lightning_lr.control.plateau import Plateau
 from lightning_lr.schedules import checks
-from lightning_lr.trainer import internals, ranks
+from lightning_lr.trainer import internals, other_callbacks, ranks
 from lightning_lr.trainer.checkpoint import SavedMonitor
 from lightning_lr.trainer.messages import Warner
 from lightning_lr.trainer.tracker import LoopTracker, Phase, Position
 
 _ABSENCES_ALLOWED = 3
+_ABOUT_VALIDATION = re.compile(r"(^|[_/.])(val|valid|validation)([_/.]|$)", re.IGNORECASE)
 
 
 def validates(trainer: Trainer) -> bool:
@@ -50,8 +53,20 @@ class Monitor:
         self.saved = saved
         self._seen, self._comes_late = saved.seen, saved.comes_late
         self._latest: Any = None
-        self._waiting = False  # For a value that may yet be logged at the end of the epoch.
+        self._waiting = saved.due == "later"  # For a value that may yet be logged at the end of the epoch.
         self._absences = 0
+
+    def check_source(self) -> None:
+        """Where nothing but the validation could log the metric, waiting an epoch for it would be a waste."""
+        trainer = self._trainer
+        only_source = _ABOUT_VALIDATION.search(self._plateau.monitor) and other_callbacks.user_has_hook(
+            trainer, "validation_step"
+        )
+        if self._plateau.strict and only_source and not validates(trainer):
+            if not other_callbacks.user_has_hook(trainer, "on_train_epoch_end") and not other_callbacks.is_dev_run(
+                trainer
+            ):
+                self._report_absent(strict=True)
 
     @property
     def _may_come_late(self) -> bool:
@@ -62,16 +77,25 @@ class Monitor:
         if self._trainer.should_stop and not internals.validation_is_scheduled(self._trainer):
             return
         epoch_is_over = self._tracker.position.epoch_batches == 0
-        if self._read(last_chance=not epoch_is_over):
-            self._comes_late = False
-        elif epoch_is_over:
+        may_wait = epoch_is_over or self._comes_late or (not self._seen and self._expected_at_epoch_end())
+        if self._read(last_chance=not may_wait):
+            self._comes_late = self._waiting = False
+        elif may_wait:
             self._waiting = True
+
+    def _expected_at_epoch_end(self) -> bool:
+        trainer = self._trainer
+        by_hook = (
+            other_callbacks.user_has_hook(trainer, "on_train_epoch_end") and trainer.num_training_batches < math.inf
+        )
+        expected = by_hook or self._plateau.monitor in internals.logged_for_the_epoch(trainer)
+        return ranks.sums(trainer, [expected])[0] > 0
 
     def after_last_batch(self) -> None:
         self._waiting |= not validates(self._trainer)
 
     def read_pending(self, last_chance: bool) -> None:
-        if self._waiting:
+        if self._waiting and self._tracker.position.epoch_batches == 0:
             found = self._read(last_chance)
             self._comes_late |= found
             self._waiting = not (found or last_chance)
@@ -82,6 +106,8 @@ class Monitor:
         epoch_just_ended = after_batch and position.epoch_batches == 0
         if counts and after_batch and internals.validation_is_scheduled(trainer):
             due = "validation"
+        elif self._waiting and position.epoch_batches:
+            due = "later"
         elif counts and (self._waiting or (epoch_just_ended and not validates(trainer))):
             if on_all_ranks and self._tracker.phase in (Phase.AFTER_EPOCH, Phase.BEFORE_EPOCH):
                 reading = self._look().fresh
@@ -91,12 +117,13 @@ class Monitor:
 
     def catch_up(self, validated: bool) -> None:
         """After a resume, count the reading that the checkpoint holds, or say that one is lost."""
-        saved, lost = self.saved, self._waiting and self._may_come_late
-        self._waiting = False
+        saved, epoch_is_over = self.saved, self._tracker.position.epoch_batches == 0
+        lost = self._waiting and epoch_is_over and self._may_come_late
+        self._waiting &= not epoch_is_over
         if saved.reading is not None:
             self._seen = self._comes_late = True
             self._deliver(saved.reading)
-        elif saved.due and (lost or not validated):
+        elif saved.due in ("validation", "epoch") and (lost or not validated):
             self._warn(
                 f"The plateau rule missed the validation at step {self._tracker.position.progress.step:.0f}: the "
                 f"checkpoint was saved before {self._plateau.monitor!r} was read, and it cannot be computed again. "
@@ -133,10 +160,17 @@ class Monitor:
 
     def _report_absent(self, *, strict: bool) -> None:
         monitor, keys = self._plateau.monitor, list(self._trainer.callback_metrics)
+        listed = ", ".join(keys[:50]) or "none"
         message = (
             f"Plateau monitors {monitor!r}, which was not logged.{checks.suggestion(monitor, keys)} The logged "
-            f"keys are: {', '.join(keys[:50]) or 'none'}. Call self.log({monitor!r}, ...), or monitor one of those"
+            f"keys are: {listed}. Call self.log({monitor!r}, ...), or monitor one of those"
         )
+        if not validates(self._trainer):
+            message = (
+                f"Plateau monitors {monitor!r}, which was not logged, and validation is switched off: there is no "
+                "validation loader, or limit_val_batches is 0. Switch it on, or monitor a training metric"
+                f"{f' (the logged keys are: {listed})' if keys else ''}"
+            )
         if strict:
             raise ValueError(f"{message}; strict=False makes this a warning.")
         self._warn(f"{message}. Until then it counts no readings.", topic=f"no reading of {monitor}")

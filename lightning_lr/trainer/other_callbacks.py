@@ -115,7 +115,21 @@ def is_ramped_backbone(trainer: Trainer, group: dict[str, Any]) -> bool:
 
 def groups_may_join(trainer: Trainer) -> bool:
     held = {id(p) for optimizer in trainer.optimizers for group in optimizer.param_groups for p in group["params"]}
-    return any(id(parameter) not in held for parameter in trainer.lightning_module.parameters())
+    in_optimizer = [id(parameter) in held for parameter in trainer.lightning_module.parameters()]
+    return any(in_optimizer) and not all(in_optimizer)  # DeepSpeed's holds only copies, and takes no further group.
+
+
+def user_has_hook(trainer: Trainer, hook: str) -> bool:
+    """Whether the module, or a callback that is neither Lightning's nor ours, defines it."""
+    parts = trainer.lightning_module, *callbacks_of(trainer)
+    owners = [getattr(each, hook).__module__ or "" for each in parts if hasattr(each, hook)]
+    return any(not owner.startswith(("lightning.", "pytorch_lightning.", "lightning_lr.")) for owner in owners)
+
+
+def hold_early_stopping(trainer: Trainer) -> None:
+    """Call before it checks. It keeps one reading of patience, unless its metric is no longer finite."""
+    for stopper in find_all(trainer, EarlyStopping):
+        stopper.wait_count = min(stopper.wait_count, stopper.patience - 2)
 
 
 def validate_aside(trainer: Trainer, epoch: int) -> None:

@@ -36,3 +36,11 @@ class Meeting:
             time.sleep(0.005)
             present = store.add(key, 0)
         return bool(store.compare_set(f"{key}/verdict", "", "all" if present == self._size else "some") == b"all")
+
+    def post(self, topic: str) -> None:
+        if self._size > 1 and torch.distributed.is_initialized():
+            internals.key_value_store().add(f"{self._prefix}/{topic}", 1)
+
+    def was_posted(self, topic: str) -> bool:
+        """By any rank. It waits for none."""
+        return torch.distributed.is_initialized() and internals.key_value_store().add(f"{self._prefix}/{topic}", 0) > 0

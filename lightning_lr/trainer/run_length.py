@@ -1,64 +1,136 @@
-"""The run's length, as the Trainer's limits and loaders give it. Ask from `on_train_start` on, not before:
-earlier, setting the data up would lose a stateful loader's position."""
+"""The run's length, as the Trainer's limits and loaders give it and as its epochs have turned out.
+
+Ask from `on_train_start` on, not before: earlier, setting the data up would lose a stateful loader's position.
+"""
 
 import math
+from dataclasses import replace
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import GradientAccumulationScheduler
 
+from lightning_lr.control.progress import Progress
 from lightning_lr.schedules.run import Run
 from lightning_lr.trainer import internals, other_callbacks
+from lightning_lr.trainer.checkpoint import Experience, Saved
 
 EpochSizes = tuple[tuple[int, int], ...]
 
 
-def counts_batches(trainer: Trainer) -> bool:
-    """Under manual optimization a step is a batch, unless `max_steps` is what will end the run."""
-    if trainer.lightning_module.automatic_optimization:
-        return False
-    most_steps = (_epoch_limit(trainer) or math.inf) * trainer.num_training_batches * len(trainer.optimizers)
-    return trainer.max_steps == -1 or trainer.max_steps >= most_steps or other_callbacks.is_dev_run(trainer)
+class RunLength:
+    """Building one, and `read_loader`, are collective calls."""
+
+    def __init__(self, trainer: Trainer, saved: Saved | None) -> None:
+        self._trainer, self._manual = trainer, not trainer.lightning_module.automatic_optimization
+        self._reloads = bool(getattr(trainer, "reload_dataloaders_every_n_epochs", 0))
+        declared = self._declared_batches()
+        earlier = saved.loop.experience if saved else None
+        # A loader that is reloaded may still be the last epoch's, so it is compared at the first batch.
+        if earlier is not None and (earlier.declared == declared or self._reloads):
+            self.experience = earlier
+        else:
+            self.experience = Experience(declared, declared, earlier.updates_per_batch if earlier else None)
+        self.counts_batches = usual = self._manual and not self._max_steps_may_end_the_run()
+        if self._manual and saved is not None and saved.loop.batches != trainer.global_step:
+            self.counts_batches = saved.rule.state.progress.step == saved.loop.batches  # A run keeps its unit.
+            if self.counts_batches != usual and self.experience.updates_per_batch is None and saved.loop.batches:
+                self.experience = replace(self.experience, updates_per_batch=trainer.global_step / saved.loop.batches)
+
+    def _max_steps_may_end_the_run(self) -> bool:
+        trainer = self._trainer
+        most_steps = (
+            (self._epoch_limit() or math.inf) * (self.experience.declared or math.inf) * len(trainer.optimizers)
+        )
+        return 0 <= trainer.max_steps < most_steps and not other_callbacks.is_dev_run(trainer)
+
+    def __str__(self) -> str:
+        if not self._manual:
+            return ""
+        return "a step is a training batch" if self.counts_batches else "a step is an optimizer step, as in global_step"
+
+    def _declared_batches(self) -> int | None:
+        batches = self._trainer.num_training_batches
+        # Loaders of unequal length must not give the ranks unequal rates.
+        return self._trainer.strategy.broadcast(int(batches) if 0 < batches < math.inf else None)
+
+    def read_loader(self) -> None:
+        if self._reloads:
+            if (declared := self._declared_batches()) != self.experience.declared:
+                self.experience = Experience(declared, declared, self.experience.updates_per_batch)
+
+    def note_epoch(self, batches: int, all_batches: int, *, cut_short: bool) -> None:
+        """Later epochs are expected to be like it. One that a hook cut short sets an example only the second time."""
+        earlier = self.experience
+        expected = earlier.batches if not batches or (cut_short and batches != earlier.cut_short_at) else batches
+        updates = self._trainer.global_step / all_batches if self._manual and all_batches else None
+        self.experience = Experience(earlier.declared, expected, updates, batches if cut_short else None)
+
+    def note_overrun(self, batches: int) -> None:
+        """This epoch has reached that many batches, which is more than expected."""
+        guess = batches if self._trainer.is_last_batch else 2 * batches
+        self.experience = replace(self.experience, batches=max(min(guess, self.experience.declared or guess), batches))
+
+    def measure(self, interval: str, total_steps: int | None, past: EpochSizes = (), epoch: int = 0) -> Run:
+        """`past` holds the sizes of the epochs before `epoch`, which nothing can change."""
+        sizes = self._epoch_sizes()
+        if sizes and past:
+            sizes = _joined(past, epoch, sizes)
+        if total_steps is not None:
+            return Run.limited(total_steps, None, sizes, interval)
+        return Run.limited(self._step_limit(), self._epoch_limit(), sizes, interval)
+
+    def real_past(self, run: Run, progress: Progress) -> EpochSizes:
+        """The run's epoch sizes, with that of the epoch just ended as it really was."""
+        epoch, steps = progress.epoch, int(progress.epoch_start)
+        earlier = int(run.step_at(epoch - 1)) if run.epoch_sizes and epoch else None
+        if earlier is not None and earlier <= steps:
+            return _joined(run.epoch_sizes, epoch - 1, ((0, steps - earlier),))
+        if not epoch:
+            return ()
+        even = steps // epoch  # Only their sum is known.
+        return _joined(((0, even),), epoch - 1, ((0, steps - even * (epoch - 1)),))
+
+    def _step_limit(self) -> int | None:
+        limit, updates = _whole(self._trainer.max_steps), self.experience.updates_per_batch
+        if limit is None or not self.counts_batches:
+            return limit
+        return math.ceil(limit / updates - 1e-9) if updates else None
+
+    def _epoch_limit(self) -> int | None:
+        swa = other_callbacks.find_swa(self._trainer)
+        return _whole(self._trainer.max_epochs if swa is None else internals.epochs_before_swa_added_one(swa))
+
+    def _epoch_sizes(self) -> EpochSizes:
+        trainer, batches, updates = self._trainer, self.experience.batches, self.experience.updates_per_batch
+        if batches is None:
+            return ()
+        if self._manual:
+            if self.counts_batches or (updates is None and len(trainer.optimizers) == 1):
+                return ((0, batches),)
+            return ((0, max(round(batches * updates), 1)),) if updates else ()
+        scheduler = other_callbacks.find(trainer, GradientAccumulationScheduler)
+        accumulation = {0: trainer.accumulate_grad_batches} if scheduler is None else {0: 1, **scheduler.scheduling}
+        # Lightning steps on a ragged last batch, unless the strategy accumulates or the batch is not known as the last.
+        ends_unforeseen = batches < (self.experience.declared or 0)
+        rounded = math.floor if trainer.strategy.handles_gradient_accumulation or ends_unforeseen else math.ceil
+        return _without_repeats([(int(e), max(rounded(batches / each), 1)) for e, each in sorted(accumulation.items())])
+
+    def epochs_done(self, step: int) -> int:
+        """For a checkpoint without our own count. Lightning's is one short if it was saved in a validation."""
+        epoch, run = self._trainer.current_epoch, Run(epoch_sizes=self._epoch_sizes())
+        return epoch + 1 if run.epoch_sizes and step == run.step_at(epoch + 1) else epoch
 
 
-def measure(trainer: Trainer, interval: str, total_steps: int | None, past: EpochSizes = (), epoch: int = 0) -> Run:
-    """`past` holds the sizes of the epochs before `epoch`, which a resume on other devices cannot change."""
-    sizes = _epoch_sizes(trainer)
-    if sizes and past:
-        current = [size for first, size in sizes if first <= epoch][-1]
-        later = [(first, size) for first, size in sizes if first > epoch]
-        sizes = _without_repeats([*(pair for pair in past if pair[0] < epoch), (epoch, current), *later])
-    if total_steps is not None:
-        run = Run.limited(total_steps, None, sizes, interval)
-    else:
-        max_steps = None if trainer.max_steps == -1 or counts_batches(trainer) else trainer.max_steps
-        run = Run.limited(max_steps, _epoch_limit(trainer), sizes, interval)
-    return trainer.strategy.broadcast(run)  # Loaders of unequal length must not give the ranks unequal rates.
+def _whole(limit: float | None) -> int | None:
+    """The Trainer takes any kind of number as a limit, and -1 for none."""
+    return None if limit is None or not 0 <= limit < math.inf else math.ceil(float(limit))
 
 
-def _epoch_limit(trainer: Trainer) -> int | None:
-    swa = other_callbacks.find_swa(trainer)
-    epochs = trainer.max_epochs if swa is None else internals.epochs_before_swa_added_one(swa)
-    return None if epochs == -1 else epochs
-
-
-def _epoch_sizes(trainer: Trainer) -> EpochSizes:
-    batches = trainer.num_training_batches
-    if batches == math.inf or batches == 0:
-        return ()
-    if not trainer.lightning_module.automatic_optimization:
-        return ((0, int(batches)),) if counts_batches(trainer) or len(trainer.optimizers) == 1 else ()
-    scheduler = other_callbacks.find(trainer, GradientAccumulationScheduler)
-    accumulation = {0: trainer.accumulate_grad_batches} if scheduler is None else {0: 1, **scheduler.scheduling}
-    # Lightning steps on a ragged last batch; a strategy that accumulates by itself does not.
-    rounded = math.floor if trainer.strategy.handles_gradient_accumulation else math.ceil
-    return _without_repeats([(epoch, max(rounded(batches / each), 1)) for epoch, each in sorted(accumulation.items())])
+def _joined(past: EpochSizes, epoch: int, future: EpochSizes) -> EpochSizes:
+    current = [size for first, size in future if first <= epoch][-1]
+    later = [(first, size) for first, size in future if first > epoch]
+    return _without_repeats([*(pair for pair in past if pair[0] < epoch), (epoch, current), *later])
 
 
 def _without_repeats(sizes: list[tuple[int, int]]) -> EpochSizes:
     return tuple(pair for index, pair in enumerate(sizes) if index == 0 or pair[1] != sizes[index - 1][1])
-
-
-def epochs_done(trainer: Trainer, step: int) -> int:
-    """For a checkpoint without our own count. Lightning's is one short if it was saved in a validation."""
-    epoch, run = trainer.current_epoch, Run(epoch_sizes=_epoch_sizes(trainer))
-    return epoch + 1 if run.epoch_sizes and step == run.step_at(epoch + 1) else epoch

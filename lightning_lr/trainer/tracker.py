@@ -14,6 +14,12 @@ class Phase(Enum):
     AFTER_EPOCH = auto()  # The module's and the checkpoint's `on_train_epoch_end` come after ours.
 
 
+class EpochEnd(Enum):
+    LAST_BATCH = auto()  # Or the loader ran dry.
+    CUT_SHORT = auto()  # A hook returned -1.
+    ABANDONED = auto()  # A stopped run left it, and has gone on with the next.
+
+
 class Position(NamedTuple):
     """It is replaced whole, so a signal handler that saves a checkpoint never sees half a batch counted."""
 
@@ -31,7 +37,7 @@ class Position(NamedTuple):
 class Listener(Protocol):
     def on_first_batch(self) -> None: ...
     def on_batch_start(self, after_other_hooks: bool) -> None: ...
-    def on_progress(self, before: Position) -> None: ...
+    def on_progress(self, before: Position, epoch_end: EpochEnd | None) -> None: ...
     def on_validation(self) -> None: ...
     def on_epoch_hooks(self) -> None: ...
 
@@ -51,11 +57,11 @@ class LoopTracker:
         if self.phase is Phase.IN_BATCH:
             return
         after_other_hooks = self.phase is not Phase.AFTER_BATCH
+        if opens_epoch and self.position.epoch_batches:
+            self._move_to(self.position.next_epoch(), EpochEnd.ABANDONED)
         if not self.has_seen_a_batch:
             self.has_seen_a_batch = True
             self._listener.on_first_batch()
-        if opens_epoch and self.position.epoch_batches:  # A stopped run left the last epoch, and has gone on.
-            self._move_to(self.position.next_epoch())
         self.phase = Phase.IN_BATCH
         self._listener.on_batch_start(after_other_hooks)
 
@@ -71,7 +77,8 @@ class LoopTracker:
     def batch_end(self, processed: int, global_step: int, is_last_batch: bool) -> None:
         if processed != self.position.processed:
             self.phase = Phase.AFTER_BATCH
-            self._move_to(self.position_after(processed, global_step, is_last_batch))
+            position = self.position_after(processed, global_step, is_last_batch)
+            self._move_to(position, EpochEnd.LAST_BATCH if is_last_batch else None)
 
     def validation_end(self) -> None:
         self.phase = Phase.AFTER_VALIDATION
@@ -85,10 +92,11 @@ class LoopTracker:
             return
         ran_dry = self.position.epoch_batches and self.has_seen_a_batch and not stopped
         if self.phase is Phase.IN_BATCH or ran_dry:
-            self._move_to(self.position.next_epoch()._replace(processed=processed))
+            how = EpochEnd.CUT_SHORT if self.phase is Phase.IN_BATCH else EpochEnd.LAST_BATCH
+            self._move_to(self.position.next_epoch()._replace(processed=processed), how)
         self.phase = Phase.AFTER_EPOCH
         self._listener.on_epoch_hooks()
 
-    def _move_to(self, position: Position) -> None:
+    def _move_to(self, position: Position, epoch_end: EpochEnd | None) -> None:
         before, self.position = self.position, position
-        self._listener.on_progress(before)
+        self._listener.on_progress(before, epoch_end)

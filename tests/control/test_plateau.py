@@ -62,3 +62,10 @@ def test_min_lr_limits_cuts_and_does_not_lift_the_curve():
 def test_bad_options_are_named(bad):
     with pytest.raises(ValueError, match=f"{next(iter(bad))}="):
         Plateau(**bad)
+
+
+def test_no_cut_is_reported_at_the_floor():
+    scheduler = ScheduledLR(plain_optimizer(0.1), Constant(), plateau=Plateau(patience=0, min_lr=1e-3))
+    for _ in range(6):
+        scheduler.observe(1.0)
+    assert [event["after"] for event in scheduler.events] == close([0.01, 0.001])

@@ -111,3 +111,21 @@ def test_an_end_value_above_a_peak_warns():
     with pytest.warns(UserWarning, match="end_value=0.005 lies above the peak of lr/block_0"):
         trainer = fit(ScheduleCallback(Cosine(end_value=0.005)), model=Layered(), val=None, max_steps=2)
     assert used(trainer.optimizers[0], 2) == pytest.approx([0.001, 0.003])
+
+
+def test_parameters_that_zero_3_has_emptied():
+    model = nn.ParameterDict({"token": torch.zeros(1, 4), "gain": torch.zeros(4)})
+    for parameter in model.parameters():
+        parameter.ds_shape, parameter.data = parameter.shape, torch.empty(0)
+    groups = by_name(model, param_groups(model, 1.0, 0.1))
+    assert {name: group["weight_decay"] for name, group in groups.items()} == {"token": 0.1, "gain": 0}
+
+
+def test_a_flat_parameter_of_unknown_shape_is_told():
+    model = nn.Sequential(nn.Linear(2, 2))
+    model.token = nn.Parameter(torch.zeros(1, 4))
+    for parameter in model.parameters():
+        parameter._fsdp_flattened, parameter.data = True, parameter.data.flatten()
+    with pytest.warns(UserWarning, match="flattened the parameter 'token'"):
+        groups = by_name(model, param_groups(model, 1.0, 0.1))
+    assert [name for name, group in groups.items() if group["weight_decay"]] == ["0.weight"]

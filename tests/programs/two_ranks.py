@@ -1,17 +1,21 @@
 """Runs scenarios on real processes. Each rank writes the rates that it used, for test_devices.py to judge."""
 
 import contextlib
+import functools
 import json
 import sys
+import time
+import types
 import warnings
 from pathlib import Path
 
 import torch
 from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import ModelParallelStrategy
 
-from lightning_lr import Cooldown, Cosine, Function, Linear, Plateau, ScheduleCallback, with_schedule
-from tests.harness import SGD, SHARDS_ON_CPU, Stock, Toy, at_step, every_step, fit, used, within
+from lightning_lr import Cooldown, Cosine, Function, Linear, Plateau, ScheduleCallback, param_groups, with_schedule
+from tests.harness import SGD, SHARDS_ON_CPU, Stock, Toy, at_step, every_step, fit, told, used, within
 
 COLLECTIVES = ("all_reduce", "broadcast", "broadcast_object_list", "all_gather", "all_gather_object", "barrier")
 
@@ -139,6 +143,41 @@ def cooldowns():
     run("deadline", cooling("50%", when="deadline"), max_time={"seconds": 2}, val=None)
 
 
+def unequal_ranks():
+    def cooling():
+        return ScheduleCallback(cooldown=Cooldown(4, shape="linear"))
+
+    rule = cooling()
+    ask = at_step(3, lambda trainer: trainer.global_rank == 1 and (time.sleep(0.3) or rule.start_cooldown()))
+    saver = ModelCheckpoint("asked", "{step}", every_n_train_steps=3, save_top_k=-1)
+    run("asked_and_saved", rule, ask, saver, max_steps=50)
+    run("asked_and_resumed", cooling(), max_steps=50, ckpt="asked/step=3.ckpt")
+
+    rank = torch.distributed.get_rank()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        run("peaks", ScheduleCallback(Linear()), model=Toy([1.0 + rank]), max_steps=4)
+    report("peaks_told", rank, told(caught))
+
+
+def groups_under_fsdp():
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    def block():
+        return torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.LayerNorm(4))
+
+    wrap = functools.partial(FullyShardedDataParallel, use_orig_params=True, device_id=torch.device("cpu"))
+    model = Toy().float()
+    model.blocks = torch.nn.Sequential(wrap(block()), wrap(block()))
+    model.token, model.out = torch.nn.Parameter(torch.zeros(1, 4)), torch.nn.Linear(4, 4)
+    model.trainer = types.SimpleNamespace(model=wrap(model))
+    groups = param_groups(model, 1.0, 0.1, 0.5, blocks="blocks", no_decay="blocks.1.0.weight")
+    names = {parameter: name.replace("_fsdp_wrapped_module.", "") for name, parameter in model.named_parameters()}
+    assert all(parameter.ndim == 1 for parameter in names)
+    decayed = {names[parameter]: g["lr"] for g in groups if g["weight_decay"] for parameter in g["params"]}
+    report("fsdp_groups", torch.distributed.get_rank(), decayed)
+
+
 def ddp():
     fresh_and_resumed("ddp", lambda: [plan()], Toy, lambda: "ddp")
     run("length", ScheduleCallback(Linear()), batches=7, max_epochs=2)
@@ -153,9 +192,11 @@ def ddp():
     except ValueError as error:
         report("error", model.global_rank, str(error))
     cooldowns()
+    unequal_ranks()
     count_collectives()
     if not SHARDS_ON_CPU:
         return
+    groups_under_fsdp()
     for name, sharded, helper in (("sharded", True, False), ("full", False, False), ("sharded_helper", True, True)):
         fresh_and_resumed(
             name,

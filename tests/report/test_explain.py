@@ -5,6 +5,7 @@ import os
 import zipfile
 from pathlib import Path
 
+import fsspec
 import pytest
 import torch
 
@@ -125,3 +126,46 @@ def test_the_weights_are_not_read(path):
     Path("large.ckpt").unlink()
     assert result.stdout.count("Reached step 17") == 2
     assert int(result.stdout.split()[-1]) < 30_000  # Kilobytes, of the file's 262,144.
+
+
+def test_at_a_url(path, capsys):
+    url = f"memory://{Path.cwd().name}/last.ckpt"
+    fsspec.filesystem("memory").put_file(path, url)
+    assert main(["explain", url]) == 0
+    assert "Reached step 17" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", ["mp_rank_00_model_states.pt", "zero_pp_rank_0_mp_rank_00_model_states.pt"])
+@pytest.mark.parametrize("given", ["zero.ckpt", "zero.ckpt/checkpoint"])
+def test_a_folder_as_deepspeed_lays_it_out(path, name, given, capsys):
+    Path("zero.ckpt/checkpoint").mkdir(parents=True)
+    os.rename(path, f"zero.ckpt/checkpoint/{name}")
+    assert main(["explain", given]) == 0
+    assert "Reached step 17" in capsys.readouterr().out
+
+
+def test_a_truncated_file_is_called_that(path, capsys):
+    whole = Path(path).read_bytes()
+    with zipfile.ZipFile(path) as archive, zipfile.ZipFile("inner.ckpt", "w") as cut:
+        for name in archive.namelist():
+            cut.writestr(name, archive.read(name)[:-200] + b"\xff" if name.endswith("data.pkl") else archive.read(name))
+    for size in range(1, 20):
+        Path(f"{size}.ckpt").write_bytes(whole[: len(whole) * size // 20])
+    for name in ("inner", *range(1, 20)):
+        assert main(["explain", f"{name}.ckpt"]) == 1
+        assert "cut short" in capsys.readouterr().err
+
+
+def test_a_huge_number_anywhere_gives_one_line(path, capsys):
+    def numbers_in(item):
+        for key, value in item.items() if isinstance(item, dict) else enumerate(item) if isinstance(item, list) else ():
+            yield from [(item, key)] if type(value) in (int, float) else numbers_in(value)
+
+    state = torch.load(path, weights_only=True)["callbacks"]["ScheduleCallback"]
+    state["plateau"]["init_args"]["cooldown"] = 0
+    for holder, key in list(numbers_in(state)):
+        sound, holder[key] = holder[key], 10**400
+        torch.save({"callbacks": {"ScheduleCallback": state}}, "huge.ckpt")
+        holder[key] = sound
+        capsys.readouterr()
+        assert main(["explain", "huge.ckpt", "--output", "out.csv"]) == len(capsys.readouterr().err.splitlines())

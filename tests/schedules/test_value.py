@@ -1,3 +1,4 @@
+import copy
 import dataclasses
 import inspect
 import io
@@ -8,7 +9,7 @@ import pytest
 import torch
 import yaml
 
-from lightning_lr import Chain, Constant, Cosine, Function, Linear, Noisy, Piecewise, Plateau, Schedule
+from lightning_lr import Chain, Constant, Cosine, Function, Linear, Noisy, Piecewise, Plateau, Repeat, Schedule
 
 
 class Floor(Schedule):
@@ -110,3 +111,49 @@ def test_weights_only_and_plain_yaml(value):
 def test_a_class_that_is_not_defined_loads_as_its_dict():
     pickled = pickle.dumps(Floor(10), 2).replace(b".Floor", b".Other")
     assert pickle.loads(pickled)["init_args"] == {"percent": 10}
+
+
+def test_closures_over_lists():
+    def from_table(table):
+        return Function(lambda step, total: table[step])
+
+    first, second = from_table([1, 1]), from_table([0.1, 0.1])
+    assert [copier(first).values(2) for copier in (copy.copy, copy.deepcopy)] == [[1, 1]] * 2
+    for rebuilt in (Schedule.from_dict(first.to_dict()), pickle.loads(pickle.dumps(first))):
+        with pytest.raises(ValueError, match="ambiguous"):
+            rebuilt.values(2)
+    del second
+    twin = from_table([1, 1])
+    assert Schedule.from_dict(twin.to_dict()).values(2) == [1, 1]
+
+
+def test_methods_of_two_objects():
+    class Table:
+        def __init__(self, share):
+            self.share = share
+
+        def at(self, step, total):
+            return self.share
+
+    pair = [Function(Table(share).at) for share in (1.0, 0.1)]
+    with pytest.raises(ValueError, match="ambiguous"):
+        Schedule.from_dict(pair[0].to_dict()).values(1)
+
+
+def test_exactly_as_many_parts_as_the_limit():
+    assert Schedule.from_dict(Chain([Constant(length=1)] * 10_000).to_dict()).values(2) == [1, 1]
+    with pytest.raises(ValueError, match="10,000"):
+        Chain([Constant(length=1)] * 10_001)
+
+
+@pytest.mark.parametrize("settings", [{"cycles": 2}, {"period": 4}, {"cycles": 2, "peak_decay": 0.5}], ids=str)
+def test_the_cost_of_nesting_does_not_multiply(settings):
+    def curves_built(depth):
+        calls = []
+        schedule = Function(lambda step, total: calls.append(step) or 1.0, length=4) * Linear(length=4, end_value=0.1)
+        for _ in range(depth):
+            schedule = Repeat(schedule, **settings)
+        schedule.values(1)
+        return len(calls)
+
+    assert curves_built(14) <= 8 * curves_built(7)

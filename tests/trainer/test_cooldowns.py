@@ -2,10 +2,13 @@ import os
 import time
 from pathlib import Path
 
+import fsspec
 import pytest
 import torch
 from lightning.pytorch import Callback
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.loggers.utilities import _scan_checkpoints
 
 from lightning_lr import Constant, Cooldown, Linear, Plateau, ScheduleCallback
 from tests.harness import FALL, Toy, at_step, checkpoint_at, close, every_step, fit, on, rates, used
@@ -204,3 +207,54 @@ def test_a_users_own_class_named_timer_is_not_lightnings(one_minute_a_batch):
     own = type("Timer", (Callback,), {})()
     values = rates(own, cooling("4min", when="deadline"), one_minute_a_batch(), max_time={"minutes": 10})
     assert values == close([1] * 6 + FALL)
+
+
+class Uploads(CSVLogger):
+    def after_save_checkpoint(self, saver):
+        self.told_of = {Path(path).name for _, path, _, _ in _scan_checkpoints(saver, {})}
+
+
+def step_of(path):
+    return torch.load(path, weights_only=True)["global_step"]
+
+
+@pytest.mark.parametrize("save_last", [True, "link"])
+def test_last_and_the_loggers_see_the_cooled_model(trunk, save_last):
+    saver, logger = ModelCheckpoint("end", every_n_train_steps=4, save_last=save_last), Uploads("logs")
+    fit(cooling(when="resume"), saver, max_epochs=99, ckpt=trunk, logger=logger)
+    assert [step_of(path) for path in ("end/last.ckpt", "end/cooldown-step=14.ckpt", saver.best_model_path)] == [14] * 3
+    assert logger.told_of == {"last.ckpt", "cooldown-step=14.ckpt"}
+
+
+@pytest.mark.parametrize(("slope", "best"), [(-1.0, 14), (1.0, 12)])
+def test_the_cooled_model_is_the_best_where_it_is_best(trunk, slope, best):
+    savers = [ModelCheckpoint(name, monitor="val_loss", every_n_epochs=3, mode=name) for name in ("min", "max")]
+    fit(cooling(when="resume"), *savers, model=Toy(metric=lambda m: slope * m.global_step), max_epochs=99, ckpt=trunk)
+    assert [step_of(saver.best_model_path) for saver in savers] == [best, 26 - best]
+
+
+def test_a_branch_into_its_trunks_folder_is_told(trunk):
+    with pytest.warns(UserWarning, match="trunk's folder"):
+        fit(cooling(when="resume"), ModelCheckpoint("steps"), max_epochs=99, ckpt=trunk)
+
+
+@pytest.mark.parametrize("minimum", [{"min_steps": 10}, {"min_epochs": 2}])
+def test_a_minimum_beyond_the_cooldowns_end_is_told_at_the_start(minimum):
+    model = Toy()
+    with pytest.raises(UserWarning, match="will not stop before"):
+        fit(cooling(), model=model, max_steps=20, **minimum)
+    assert model.global_step == 0
+
+
+@pytest.mark.parametrize("options", [{}, {"val_check_interval": 2}])
+@pytest.mark.parametrize("patience", [0, 2])
+def test_early_stopping_waits_for_the_cooldown(patience, options):
+    stopper = EarlyStopping("val_loss", patience=patience)
+    values = rates(stopper, *requested_at(1, cooling(20)), max_epochs=99, **options)
+    assert values == close([1] + [1 - t / 20 for t in range(20)])
+
+
+def test_a_trigger_file_at_a_url():
+    url = f"memory://{Path.cwd().name}/now"
+    touch = at_step(13, lambda trainer: fsspec.filesystem("memory").touch(url))
+    assert rates(cooling(trigger_file=url), touch, max_steps=99) == [1] * 20 + FALL

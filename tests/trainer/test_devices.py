@@ -106,3 +106,18 @@ def test_all_ranks_start_a_cooldown_on_the_same_step(ranks):
 def test_explain_reads_a_sharded_folder(ranks, capsys):
     assert main(["explain", str(ranks.folder / "sharded" / "step=9.ckpt")]) == 0
     assert "Reached step 9 of 16" in capsys.readouterr().out
+
+
+def test_a_request_on_one_rank_is_in_the_checkpoint_that_rank_zero_writes(ranks):
+    assert ranks("asked_and_resumed") == FALL
+
+
+def test_ranks_with_different_peaks_use_rank_zeros_and_are_told(ranks):
+    assert ranks("peaks") == FALL
+    (warning,) = json.loads((ranks.folder / "peaks_told.rank0.json").read_text())
+    assert "different peaks" in warning
+
+
+@sharding
+def test_param_groups_sees_through_fsdps_flat_parameters(ranks):
+    assert ranks("fsdp_groups") == {"token": 0.125, "blocks.0.0.weight": 0.25, "out.weight": 1}

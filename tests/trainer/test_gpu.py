@@ -6,12 +6,22 @@ import pytest
 import torch
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy
 
-from lightning_lr import Linear, Plateau, ScheduleCallback, ScheduledLR
+from lightning_lr import Linear, Plateau, ScheduleCallback, ScheduledLR, param_groups
 from tests.harness import Toy, close, every_step, fit, on, within
 
 pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("gpu")]
 
 GPU = {"accelerator": "cuda", "devices": 1}
+
+
+@pytest.fixture(autouse=True)
+def _no_process_group_left_behind():
+    """torchmetrics would take a later test for one rank of many."""
+    yield
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
+
+
 FALL = [1 - t / 8 for t in range(8)]
 
 
@@ -100,3 +110,22 @@ def test_a_scheduler_in_deepspeeds_config_is_refused():
     strategy = deepspeed(scheduler={"type": "WarmupLR", "params": {}})
     with pytest.raises(ValueError, match="WarmupLR"):
         fit(ScheduleCallback(Linear()), model=OnDevice(), strategy=strategy, max_steps=8, **GPU)
+
+
+@pytest.mark.parametrize("strategy", [FSDPStrategy, lambda: deepspeed(zero_optimization={"stage": 3})])
+def test_param_groups_keeps_the_weight_decay(strategy):
+    class Grouped(Toy):
+        def configure_model(self):
+            self.float().layer = torch.nn.Linear(4, 4)
+
+        def training_step(self, batch, batch_idx):
+            return self.layer(torch.ones(4, device=self.device)).sum()
+
+        def configure_optimizers(self):
+            groups = param_groups(self, 0.1, weight_decay=0.5)
+            self.sizes = {group["name"]: len(group["params"]) for group in groups}
+            return torch.optim.AdamW(groups)
+
+    model = Grouped()
+    fit(model=model, strategy=strategy(), val=None, max_steps=1, **GPU)
+    assert model.sizes == {"decay": 1, "no_decay": 4}

@@ -38,8 +38,9 @@ def test_rules_side_by_side_each_resume_their_own_state():
 def test_narrowing_a_rule_keeps_its_cuts():
     plateau = Plateau(factor=0.5, patience=0)
     path = checkpoint_at(9, ScheduleCallback(plateau=plateau), model=Toy(NAMED), max_steps=10)
-    trainer = fit(ScheduleCallback(plateau=plateau, groups="head"), model=Toy(NAMED), max_steps=10, ckpt=path)
-    assert used(trainer.optimizers[0]) == [0.5]
+    with pytest.warns(UserWarning, match="lr/body is no longer scheduled, and returns from 0.25 to its launched 0.5"):
+        trainer = fit(ScheduleCallback(plateau=plateau, groups="head"), model=Toy(NAMED), max_steps=10, ckpt=path)
+    assert [used(trainer.optimizers[0], group) for group in range(3)] == [[0.5], [0.5], [0.25]]
 
 
 @pytest.mark.parametrize(("first", "second"), [("body", "body"), ("body", 1), (None, "body")])

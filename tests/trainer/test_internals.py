@@ -88,8 +88,8 @@ def test_batches_processed():
     assert at_each("on_train_batch_end", internals.batches_processed, max_steps=2) == [1, 2]
 
 
-def test_is_first_batch():
-    assert at_each("on_train_batch_start", internals.is_first_batch, batches=2, max_epochs=2) == [True, False] * 2
+def test_batches_in_epoch():
+    assert at_each("on_train_batch_start", internals.batches_in_epoch, batches=2, max_epochs=2) == [1, 2] * 2
 
 
 def test_loaded_checkpoint():

@@ -1,14 +1,16 @@
 import csv
 import re
+from pathlib import Path
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import LearningRateMonitor, RichProgressBar, TQDMProgressBar
-from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
+from lightning.pytorch.callbacks import EarlyStopping, LearningRateMonitor, RichProgressBar, TQDMProgressBar
+from lightning.pytorch.loggers import CSVLogger, MLFlowLogger, TensorBoardLogger
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from lightning_lr import Constant, Linear, Plateau, ScheduleCallback
-from tests.harness import SGD, Toy, checkpoint_at, close, fit, on, used
+from lightning_lr import Constant, Cooldown, Linear, Plateau, ScheduleCallback
+from tests.frozen.cases import Growing
+from tests.harness import SGD, Toy, at_step, checkpoint_at, close, fit, on, told, used
 
 
 def from_csv(logger, key):
@@ -94,3 +96,57 @@ def test_logging_can_be_turned_off():
     assert from_csv(logger, "lr") == {}
     assert "lr" not in trainer.callback_metrics
     assert used(trainer.optimizers[0]) == [1, 0.5]
+
+
+@pytest.mark.parametrize("hook", ["on_validation_epoch_end", "on_train_batch_end"])
+def test_the_rate_is_on_the_axis_of_the_loss_wherever_step_is_logged(hook):
+    model, logger = Toy(), CSVLogger("csv")
+    setattr(
+        model, hook, lambda *args: model.log("step", float(model.current_epoch + 10 * model.global_step * bool(args)))
+    )
+    fit(ScheduleCallback(Linear()), model=model, logger=logger, log_every_n_steps=2, max_epochs=2)
+    steps = list(from_csv(logger, "train_loss"))
+    assert steps == ([1, 3, 5, 7] if "validation" in hook else [20, 40, 61, 81])
+    assert from_csv(logger, "lr") == dict(zip(steps, [7 / 8, 5 / 8, 3 / 8, 1 / 8], strict=True))
+    with open(f"{logger.log_dir}/metrics.csv") as file:
+        assert [row["epoch"] for row in csv.DictReader(file) if row["lr"]] == ["0", "0", "1", "1"]
+
+
+def test_the_last_step_of_a_cooldown_is_logged():
+    rule, logger = ScheduleCallback(cooldown=Cooldown(4, shape="linear")), CSVLogger("csv")
+    fit(rule, at_step(1, lambda trainer: rule.start_cooldown()), logger=logger, log_every_n_steps=50, max_steps=99)
+    assert from_csv(logger, "lr") == {4: 0.25}
+    assert list(from_csv(logger, "train_loss")) == [4]
+
+
+class Many(Toy):
+    def configure_optimizers(self):
+        return SGD([{"params": [torch.zeros(1)]} for _ in range(9)], lr=1.0)
+
+
+def test_a_value_that_somebody_keeps_is_not_changed():
+    kept = []
+    keeper = on("on_train_batch_end", lambda trainer: kept.append(trainer.callback_metrics["lr/0"]))
+    trainer = fit(ScheduleCallback(Linear()), keeper, EarlyStopping("lr/0", patience=1), model=Many(), max_epochs=4)
+    assert trainer.global_step == 16
+    assert [float(value) for value in kept] == [1 - t / 16 for t in range(16)]
+
+
+def test_mlflows_file_store_when_a_group_joins(monkeypatch):
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    logger = MLFlowLogger(save_dir=str(Path("mlruns").resolve()))
+    fit(ScheduleCallback(Linear()), model=Growing(), logger=logger, log_every_n_steps=1, max_steps=4)
+    logged = {key: logger.experiment.get_metric_history(logger.run_id, key) for key in ("lr", "lr-head", "lr-late")}
+    assert {key: [point.value for point in points] for key, points in logged.items()} == {
+        "lr": [1, 0.75, 0.5],
+        "lr-head": [0.25],
+        "lr-late": [0.025],
+    }
+
+
+def test_a_key_of_the_users_own_is_told_once():
+    model = Toy()
+    model.on_train_batch_start = lambda *args: model.log("lr", 1.0)
+    with pytest.warns(UserWarning, match="Your code logs 'lr'") as caught:
+        fit(ScheduleCallback(), model=model, logger=CSVLogger("csv"), log_every_n_steps=1, max_steps=4)
+    assert len(told(caught)) == 1

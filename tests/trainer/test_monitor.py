@@ -5,7 +5,7 @@ import torch
 import torchmetrics
 
 from lightning_lr import Constant, Linear, Plateau, ScheduleCallback
-from tests.harness import Toy, at_step, close, fit, loader, rates, stop, trainer_with, used
+from tests.harness import Toy, at_step, close, fit, loader, rates, save_at, stop, trainer_with, used
 
 
 def halving(schedule=None, monitor="val_loss", patience=0, interval=None, **settings):
@@ -149,3 +149,24 @@ def test_a_metric_that_is_not_a_scalar():
 
     with pytest.raises(ValueError, match="'val_loss', which is not a scalar"):
         fit(halving(), model=PerClass(), max_epochs=1)
+
+
+@pytest.mark.parametrize("interval", [0.5, 3])
+@pytest.mark.parametrize("hook", ["training_step", "on_train_epoch_end"])
+def test_an_epochs_metric_beside_validations_within_the_epoch(hook, interval):
+    def run(*callbacks, **options):
+        options |= {"model": Series(hook), "max_epochs": 6, "val_check_interval": interval}
+        return rates(halving(monitor="score"), *callbacks, **options)
+
+    values = run(save_at(11, "on_validation_end") if interval == 3 else save_at(10, "on_validation_end"))
+    assert cuts(values) == [12, 20]
+    assert run(ckpt="saved.ckpt") == values[11 if interval == 3 else 10 :]
+
+
+@pytest.mark.parametrize("options", [{"val": None}, {"limit_val_batches": 0}])
+@pytest.mark.parametrize(("monitor", "step"), [("val_loss", 0), ("score", 4)])
+def test_validation_that_is_switched_off_is_named(options, monitor, step):
+    model = Toy()
+    with pytest.raises(ValueError, match="validation is switched off"):
+        fit(halving(monitor=monitor), model=model, max_epochs=2, **options)
+    assert model.global_step == step

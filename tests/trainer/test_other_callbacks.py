@@ -1,3 +1,4 @@
+import io
 import warnings
 
 import pytest
@@ -8,7 +9,7 @@ from lightning.pytorch.strategies import SingleDeviceStrategy
 from lightning.pytorch.tuner import Tuner
 from torch.utils.data import DataLoader
 
-from lightning_lr import Constant, Linear, Plateau, ScheduleCallback, ScheduleMixin, with_schedule
+from lightning_lr import Constant, Cooldown, Linear, Plateau, ScheduleCallback, ScheduleMixin, with_schedule
 from tests.harness import (
     FALL,
     SGD,
@@ -277,3 +278,24 @@ def test_a_strategy_that_swaps_the_optimizer_drops_groups_and_accumulates():
 def test_a_scheduler_in_the_strategys_config_is_refused():
     with pytest.raises(ValueError, match="WarmupLR"):
         fit(ScheduleCallback(Constant()), strategy=LikeDeepSpeed(scheduler={"type": "WarmupLR"}), max_steps=1)
+
+
+def test_a_misspelt_group_is_an_error_where_the_optimizer_holds_only_copies():
+    class Flattening(LikeDeepSpeed):
+        def setup_optimizers(self, trainer):
+            super().setup_optimizers(trainer)
+            for group in self.optimizers[0].param_groups:
+                group["params"] = [torch.cat(group["params"]).detach()]
+
+    with pytest.raises(ValueError, match="Did you mean 'head'"):
+        fit(ScheduleCallback(groups="haed"), model=Toy({"head": 1.0}), strategy=Flattening(), max_steps=1)
+
+
+def test_only_plain_values_are_broadcast():
+    class LikeXLA(SingleDeviceStrategy):
+        def broadcast(self, obj, src=0):
+            torch.save(obj, file := io.BytesIO())
+            return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+    rule = ScheduleCallback(Linear(), cooldown=Cooldown(2))
+    assert rates(rule, strategy=LikeXLA(), max_epochs=1, reload_dataloaders_every_n_epochs=1) == FALL

@@ -2,18 +2,23 @@
 
 import os
 import signal
+import sys
 
+import numpy
 import pytest
 import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import GradientAccumulationScheduler, ModelCheckpoint
+from torch.optim.lr_scheduler import LambdaLR
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from lightning_lr import Constant, Cosine, Linear, Plateau, ScheduleCallback
+from lightning_lr import Constant, Cosine, Exponential, Function, Linear, Plateau, ScheduleCallback
+from tests.frozen import cases
 from tests.harness import (
     DATA,
     LIGHTNING,
     SGD,
+    Stock,
     Toy,
     at_step,
     checkpoint_at,
@@ -24,6 +29,7 @@ from tests.harness import (
     needs_lightning,
     on,
     rates,
+    save_at,
     trainer_with,
     used,
 )
@@ -218,9 +224,9 @@ def test_a_checkpoint_made_without_this_library(kind, interval):
     interrupt, step, _ = KINDS[kind]
     path = interrupt(step, on("on_train_batch_end", decay), max_epochs=4)
     expected = [0.1 * (1 - (t if interval == "step" else t // 4 * 4) / 16) for t in range(step, 16)]
-    assert rates(ScheduleCallback(Linear(), interval=interval), model=Toy([0.1]), max_epochs=4, ckpt=path) == close(
-        expected
-    )
+    with pytest.warns(UserWarning, match=f"jumps from the checkpoint's {0.5**step:.4g} to {expected[0]:.4g}"):
+        values = rates(ScheduleCallback(Linear(), interval=interval), model=Toy([0.1]), max_epochs=4, ckpt=path)
+    assert values == close(expected)
 
 
 class SeesBatches(Toy):
@@ -263,3 +269,85 @@ def test_testing_a_checkpoint_does_not_disturb_a_later_fit():
     trainer.validate(model, loader(1), ckpt_path=path, verbose=False)
     trainer.fit(model, loader(4))
     assert used(trainer.optimizers[0]) == [1, 0.75, 0.5, 0.25]
+
+
+@pytest.mark.parametrize("val", [None, 2])
+def test_a_users_callback_saves_before_ours_has_seen_the_batch(val):
+    def run(*callbacks, **options):
+        return rates(*callbacks, ScheduleCallback(Exponential(0.5), interval="epoch"), val=val, max_epochs=3, **options)
+
+    assert run(save_at(4)) == [1] * 4 + [0.5] * 4 + [0.25] * 4
+    assert run(ckpt="saved.ckpt") == [0.5] * 4 + [0.25] * 4
+
+
+def test_a_signal_handler_saves_at_any_line():
+    """As on SLURM: here, at each line of ours that runs after the epoch's last update."""
+    paths = []
+
+    def trace(frame, event, argument):
+        ours = "/lightning_lr/" in frame.f_code.co_filename
+        if ours and event == "line" and trainer.global_step == 4:
+            paths.append(f"line{len(paths)}.ckpt")
+            trainer.save_checkpoint(paths[-1])
+        return trace if ours else None
+
+    def rule():
+        return ScheduleCallback(Exponential(0.5), interval="epoch")
+
+    start = at_step(3, lambda trainer: sys.settrace(trace), "on_before_optimizer_step")
+    trainer = trainer_with(start, rule(), at_step(4, lambda trainer: sys.settrace(None)), max_epochs=2)
+    trainer.fit(Toy(), loader(4))
+    assert len(paths) > 30
+    for path in paths[::4]:
+        assert rates(rule(), val=None, max_epochs=2, ckpt=path) == [0.5] * 4
+
+
+@pytest.mark.parametrize("limit", [1e1, numpy.int64(10), numpy.float32(10), 9.5, torch.tensor(10)], ids=repr)
+def test_any_kind_of_number_as_a_limit(limit):
+    path = checkpoint_at(5, ScheduleCallback(Linear()), max_steps=limit)
+    assert rates(ScheduleCallback(Linear()), max_steps=limit, ckpt=path) == close([0.5, 0.4, 0.3, 0.2, 0.1])
+
+
+def test_a_float_total_that_the_first_release_saved():
+    checkpoint = torch.load(DATA / "version_1" / "function.ckpt", weights_only=True)
+    checkpoint["callbacks"]["ScheduleCallback"]["run"]["total_steps"] = 16.0
+    torch.save(checkpoint, "float.ckpt")
+    _, updates = cases.train(cases.CHECKPOINTS["function"], ckpt="float.ckpt")
+    assert updates[0][0][0][0] == 1 / 4
+
+
+def test_a_jump_is_told_whatever_its_cause():
+    table = [1.0] * 8
+
+    def rule():
+        return ScheduleCallback(Function(lambda step, total: table[min(step, 7)]))
+
+    path = checkpoint_at(4, rule(), max_steps=8)
+    table[:] = [0.1] * 8
+    with pytest.warns(UserWarning, match="lr jumps from the checkpoint's 1 to 0.1"):
+        assert rates(rule(), max_steps=8, ckpt=path) == [0.1] * 4
+
+
+def test_no_jump_is_told_where_a_stock_scheduler_had_the_same_curve():
+    model = Stock(lambda optimizer: {"scheduler": LambdaLR(optimizer, lambda t: 1 - t / 8), "interval": "step"})
+    path = checkpoint_at(4, model=model, max_steps=8)
+    assert rates(ScheduleCallback(Linear()), max_steps=8, ckpt=path) == [0.5, 0.375, 0.25, 0.125]
+
+
+@pytest.mark.parametrize(
+    ("saved_under", "resumed_under", "unit", "expected"),
+    [
+        ({"max_steps": 8}, {"max_epochs": 2}, "an optimizer step", [0.5**t for t in range(4, 16, 2)]),
+        ({"max_epochs": 2}, {"max_steps": 10}, "a training batch", [0.5**t for t in range(2, 5)]),
+    ],
+)
+def test_manual_optimization_keeps_its_unit_under_another_limit(saved_under, resumed_under, unit, expected, said):
+    path = checkpoint_at(4, ScheduleCallback(Exponential(0.5)), model=cases.Manual(), **saved_under)
+    assert rates(ScheduleCallback(Exponential(0.5)), model=cases.Manual(), ckpt=path, **resumed_under) == expected
+    assert f"a step is {unit}" in said[-1]
+
+
+def test_a_curve_in_global_steps_still_ends_with_a_run_in_epochs():
+    path = checkpoint_at(4, ScheduleCallback(Linear()), model=cases.Manual(), max_steps=16)
+    values = rates(ScheduleCallback(Linear()), model=cases.Manual(), max_epochs=2, ckpt=path)
+    assert values == [1 - t / 16 for t in range(4, 16, 2)]

@@ -19,7 +19,7 @@ class Loop:
     def on_batch_start(self, after_other_hooks):
         self.events.append("sync" if after_other_hooks else "batch")
 
-    def on_progress(self, before):
+    def on_progress(self, before, epoch_end):
         progress = self.tracker.position.progress
         self.events.append((progress.step, progress.epoch))
 

@@ -10,10 +10,13 @@ from lightning_lr.control.progress import Progress
 class Smoothing:
     since: float  # A tick.
     start_values: dict[Place, float]
+    until: float | None = None  # Set where it ends before the curve does.
 
     def end(self, baseline: Baseline) -> float | None:
         """The tick by which the values have met the new curve."""
         curve = baseline.curve
+        if self.until is not None:
+            return self.until
         if self.since < curve.warmup:
             return curve.warmup
         return baseline.plan.run.total if curve.length is None else curve.length

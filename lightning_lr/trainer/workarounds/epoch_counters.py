@@ -1,6 +1,8 @@
-"""Resumed from an epoch's last batch, Lightning enters the next epoch without counting it as started.
+"""After a resume, Lightning miscounts its epochs, and so trains too many steps or too few.
 
-A later resume then trains too many steps or too few. Seen from Lightning 2.5 to 2.6.6.
+- Resumed from an epoch's last batch, it enters the next without counting it as started. Seen from 2.5 to 2.6.6.
+- It counts an epoch twice if `max_steps` had cut that short, and counts an empty one where a stateful loader
+  was saved at its end. Seen from 2.4 to 2.6.6.
 """
 
 from typing import Any
@@ -8,11 +10,22 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 
+def _trackers(trainer: Trainer) -> list[Any]:
+    return [trainer.fit_loop.epoch_progress.total, trainer.fit_loop.epoch_progress.current]
+
+
 def mend(trainer: Trainer) -> bool:
     """Call within an epoch. Says whether that had never been started."""
-    progress = trainer.fit_loop.epoch_progress
-    trackers: list[Any] = [progress.total, progress.current]
-    uncounted = [tracker for tracker in trackers if tracker.started == tracker.ready == tracker.processed]
+    uncounted = [each for each in _trackers(trainer) if each.started == each.ready == each.processed]
     for tracker in uncounted:
         tracker.started = tracker.ready = tracker.processed + 1
     return bool(uncounted)
+
+
+def uncount_extra_epoch(trainer: Trainer, epochs_done: int, *, in_batch: bool) -> None:
+    """Call in the first batch of a resumed fit, or in an `on_train_epoch_end` before it."""
+    if _trackers(trainer)[1].processed == epochs_done + 1:
+        for tracker in _trackers(trainer):
+            tracker.processed -= 1
+            tracker.ready = tracker.started = tracker.processed + in_batch
+            tracker.completed = tracker.processed - (not in_batch)

@@ -1,0 +1,18 @@
+"""Files through which a user steers a running job, on a local path or at a URL."""
+
+import os
+
+from fsspec.core import url_to_fs
+
+
+def stamp(path: str) -> object:
+    """Something that changes whenever the file is touched. None if it is not there."""
+    try:
+        if "://" not in path:  # fsspec rounds times to floats, which may hide a touch.
+            status = os.stat(os.path.expanduser(path))
+            return status.st_mtime_ns, status.st_ctime_ns
+        filesystem, inner = url_to_fs(path)
+        filesystem.invalidate_cache()
+        return filesystem.info(inner)
+    except OSError:
+        return None

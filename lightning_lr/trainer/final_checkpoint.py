@@ -1,0 +1,47 @@
+"""The validation and the checkpoint with which a rule ends a run."""
+
+import os
+import weakref
+
+from fsspec.core import url_to_fs
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+from lightning_lr.trainer import internals, other_callbacks
+from lightning_lr.trainer.messages import Warner, say
+from lightning_lr.trainer.monitor import validates
+from lightning_lr.trainer.tracker import Position
+
+
+def conclude(trainer: Trainer, position: Position) -> None:
+    """Make them, where the Trainer's own settings have not."""
+    if position.validated_at != position.batches and validates(trainer):
+        other_callbacks.validate_aside(trainer, trainer.current_epoch - 1)
+    savers = [] if other_callbacks.is_dev_run(trainer) else other_callbacks.find_all(trainer, ModelCheckpoint)
+    behind = [saver for saver in savers if internals.last_saved_step(saver) != trainer.global_step]
+    if behind and behind == savers:
+        _save_under_own_name(trainer, behind.pop(0))
+    for saver in behind:
+        internals.save_as_final(saver, trainer, None)
+
+
+def _save_under_own_name(trainer: Trainer, saver: ModelCheckpoint) -> None:
+    path = os.path.join(saver.dirpath or "", f"cooldown-step={trainer.global_step}.ckpt")
+    if saver.monitor is None:
+        saver.best_model_path = path  # With nothing to monitor, its best is its latest.
+    trainer.save_checkpoint(path)
+    internals.save_as_final(saver, trainer, path)
+    for logger in trainer.loggers if trainer.is_global_zero else ():
+        logger.after_save_checkpoint(weakref.proxy(saver))
+    say(f"Saved the cooled-down model to {path}")
+
+
+def check_folder(trainer: Trainer, warn: Warner) -> None:
+    """For a branch off a checkpoint."""
+    trunk = os.path.dirname(url_to_fs(str(trainer.ckpt_path))[1]) if trainer.ckpt_path else None
+    for saver in other_callbacks.find_all(trainer, ModelCheckpoint):
+        if trunk and saver.dirpath and os.path.realpath(url_to_fs(str(saver.dirpath))[1]) == os.path.realpath(trunk):
+            warn(
+                f"This cooldown branch saves into its trunk's folder, {saver.dirpath}, where it may replace or delete "
+                "the trunk's checkpoints. Give ModelCheckpoint another dirpath."
+            )
