@@ -6,12 +6,12 @@ OLDEST = lightning==2.4.0 pytorch-lightning==2.4.0 torch==2.4.1 torchmetrics==1.
 	transformers==4.46.3 rich==13.9.4
 PYTEST = -m pytest -q -n 2 --dist loadgroup
 
-.PHONY: demo test fuzz lint test-oldest bench bench-cooldown pictures
+.PHONY: demo test fuzz lint test-oldest test-third-party bench bench-cooldown pictures
 
 demo: .venv/has-examples
 	.venv/bin/python examples/digits.py
 
-test: .venv/has-test
+test: .venv/has-test .venv/has-timm
 	.venv/bin/python $(PYTEST)
 
 fuzz: .venv/has-test
@@ -25,11 +25,17 @@ lint: .venv/has-test .venv/has-lint
 test-oldest:
 	$(PYTHON) -m venv .venv-oldest
 	.venv-oldest/bin/python -m pip install --quiet $(OLDEST) --editable ".[test]"
+	.venv-oldest/bin/python -m pip install --quiet --no-deps timm
 	.venv-oldest/bin/python $(PYTEST)
 
-# Only timm's schedulers are used, so it does not need its dependencies.
-bench: .venv/has-bench
-	.venv/bin/python -m pip install --quiet --no-deps timm
+# Two real projects whose modules cannot be edited. They are too heavy for CI, and have an environment of their own.
+test-third-party:
+	$(PYTHON) -m venv .venv-third-party
+	.venv-third-party/bin/python -m pip install --quiet "$(TORCH)"
+	.venv-third-party/bin/python -m pip install --quiet pytorch-forecasting neuralforecast --editable ".[test]"
+	.venv-third-party/bin/python -m pytest -q tests/third_party
+
+bench: .venv/has-bench .venv/has-timm
 	.venv/bin/python benchmarks/speed.py
 
 bench-cooldown: .venv/has-plot
@@ -37,6 +43,11 @@ bench-cooldown: .venv/has-plot
 
 pictures: .venv/has-plot
 	.venv/bin/python docs/pictures.py
+
+# Only timm's schedulers are used, so it does not need its dependencies.
+.venv/has-timm:
+	.venv/bin/python -m pip install --quiet --no-deps timm
+	touch $@
 
 .venv/has-%: pyproject.toml
 	test -x .venv/bin/python || $(PYTHON) -m venv .venv

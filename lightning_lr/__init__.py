@@ -13,13 +13,11 @@ from lightning_lr.schedules.decays import (
     WSD,
     Constant,
     Cosine,
-    Exponential,
     Function,
-    InversePower,
-    InverseSqrt,
     Linear,
     Polynomial,
 )
+from lightning_lr.schedules.endless import Exponential, InversePower, InverseSqrt
 from lightning_lr.schedules.periodic import CosineRestarts, Cyclic, OneCycle
 from lightning_lr.schedules.stepwise import MultiStep, Piecewise, Step
 from lightning_lr.trainer.callback import ScheduleCallback

@@ -68,7 +68,7 @@ def _preview(arguments: list[str]) -> None:
     except RecursionError:
         raise ValueError("The config is nested too deeply to be read: put its parts side by side.") from None
     except jsonargparse.ArgumentError as error:
-        raise ValueError(flags.cause(str(error))) from None
+        raise ValueError(flags.cause(str(error), arguments)) from None
     options = flags.given_options(config)
     if "schedule" not in options:
         raise ValueError("There is nothing to preview: name a schedule, as in --schedule=Cosine --total_steps=1000.")

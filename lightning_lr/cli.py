@@ -52,11 +52,12 @@ class ScheduleFlags(_Base):  # type: ignore[misc, valid-type]
         flags.add_flags(parser)
 
     def parse_arguments(self, parser: Any, args: Any) -> None:
+        given = sys.argv[1:] if args is None else args
         try:
-            flags.check_nesting(sys.argv[1:] if args is None else args)
+            flags.check_nesting(given)
         except ValueError as error:
             parser.exit(2, f"error: {error}\n")
-        with flags.spelling_hints():
+        with flags.plain_errors(given):
             super().parse_arguments(parser, args)
         self._launched_model = self._settings().clone().get("model")
 
@@ -66,13 +67,8 @@ class ScheduleFlags(_Base):  # type: ignore[misc, valid-type]
     def instantiate_classes(self) -> None:
         settings = self._settings()
         self._report_replaced_model_settings(settings)
-        try:
-            self._schedule_flags = flags.given_options(settings)
-            self._schedule_callback = FromFlags(**self._schedule_flags)
-        except (TypeError, ValueError) as error:
-            self.parser.exit(2, f"error: {error}\n")
-        if settings.get("lr_scheduler") and self._schedule_flags and self._schedule_callback._rule.sets_rate:
-            self.parser.exit(2, "error: --schedule and --lr_scheduler would both set the rate: give only --schedule.\n")
+        if settings.get("lr_scheduler") and not settings.get("optimizer") and self.auto_configure_optimizers:
+            checks.warn("LightningCLI ignores --lr_scheduler without --optimizer. Give both, or use --schedule.")
         super().instantiate_classes()
 
     def _report_replaced_model_settings(self, settings: Any) -> None:
@@ -92,8 +88,17 @@ class ScheduleFlags(_Base):  # type: ignore[misc, valid-type]
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         trainer: Trainer = super().instantiate_trainer(**kwargs)
-        if self._schedule_flags:
-            other_callbacks.place(trainer, self._schedule_callback)
+        # Only now have links with apply_on="instantiate" been applied.
+        settings = self.config_init.get(str(self.config.get("subcommand")), self.config_init)
+        try:
+            given = flags.given_options(settings)
+            callback = FromFlags(**given)
+        except (TypeError, ValueError) as error:
+            self.parser.exit(2, f"error: {error}\n")
+        if given and settings.get("lr_scheduler") and callback._rule.sets_rate:
+            self.parser.exit(2, "error: --schedule and --lr_scheduler would both set the rate: give only --schedule.\n")
+        if given:
+            other_callbacks.place(trainer, callback)
         return trainer
 
     def before_preview(self) -> None:

@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from torch.optim.lr_scheduler import LRScheduler
 
 from lightning_lr import compat  # noqa: F401 (a class goes by its short name once it is imported)
-from lightning_lr.compat.base import DropIn
 from lightning_lr.compat.paddle import LearningRateDecay
 from lightning_lr.control.cooldown import Cooldown
 from lightning_lr.control.plateau import Plateau
@@ -27,7 +27,7 @@ OPTIONS = "schedule_options"
 MAX_CONFIG_DEPTH = 6
 _UNKNOWN_NAME = re.compile(r"""(?:path string: |(?:[Oo]ption|[Kk]ey|attribute) ['"]|arguments: --)([\w.]+)""")
 _PARTS = ("schedule", "plateau", "cooldown")
-_SCHEDULES = (Schedule, DropIn, LearningRateDecay)
+_SCHEDULES = (Schedule, LRScheduler, LearningRateDecay)
 
 
 def add_flags(parser: Any) -> None:
@@ -52,7 +52,11 @@ def given_options(config: Any) -> dict[str, Any]:
     defaults = inspect.signature(ScheduleCallback).parameters
     parts = {name: built(config.get(name)) for name in _PARTS}
     options = parts | dict(config[OPTIONS].items())
-    return {name: value for name, value in options.items() if name in defaults and value != defaults[name].default}
+    return {
+        name: value
+        for name, value in options.items()
+        if name in defaults and value not in (None, defaults[name].default)
+    }
 
 
 def built(setting: Any) -> Any:
@@ -64,8 +68,10 @@ def built(setting: Any) -> Any:
     cls = pkgutil.resolve_name(setting["class_path"])
     given = (setting.get("init_args") or {}) | (setting.get("dict_kwargs") or {})
     arguments = {name: built(value) for name, value in given.items()}
-    if not issubclass(cls, DropIn):
+    if not issubclass(cls, LRScheduler):
         return cls(**arguments)
+    defaults = {name: parameter.default for name, parameter in inspect.signature(cls).parameters.items()}
+    arguments = {name: value for name, value in arguments.items() if name not in defaults or value != defaults[name]}
     # fairseq's class takes its config before the optimizer.
     return functools.partial(cls, *([arguments.pop("cfg")] if "cfg" in arguments else []), **arguments)
 
@@ -99,37 +105,40 @@ def _as_yaml(argument: str) -> Any:
 
 
 @contextlib.contextmanager
-def spelling_hints() -> Iterator[None]:
-    """Follows the parser's complaint about a name with the nearest valid one."""
-    complaint = io.StringIO()
+def plain_errors(arguments: Any) -> Iterator[None]:
+    """Where the parser complains of one of our flags, puts the cause in place of its usage and its account."""
+    printed = io.StringIO()
     try:
-        with contextlib.redirect_stderr(complaint):
+        with contextlib.redirect_stderr(printed):
             yield
     except SystemExit:
-        complaint.write(hint(complaint.getvalue().partition("error:")[2]))
+        complaint = printed.getvalue().partition("error:")[2]
+        if re.search(r"(?<!lr_)(schedule(?!r)|plateau|cooldown)", complaint, re.IGNORECASE):
+            printed = io.StringIO(f"error: {cause(complaint, arguments).strip()}\n")
         raise
     finally:
-        sys.stderr.write(complaint.getvalue())
+        sys.stderr.write(printed.getvalue())
 
 
-def cause(complaint: str) -> str:
+def cause(complaint: str, arguments: Any) -> str:
     """The parser's complaint, without its account of each type that the value was not meant to be."""
     noise = ("Does not validate", "Subtypes:", "Errors:", "'NoneType'", "not correspond to a subclass", "value type:")
     lines = (line.strip(" -") for line in complaint.splitlines() if not any(each in line for each in noise))
-    return hint(f"schedule {complaint}") or " ".join(dict.fromkeys(lines))[:500]
+    return _hint(complaint, arguments) or " ".join(dict.fromkeys(lines))[:500]
 
 
-def hint(complaint: str) -> str:
-    if not re.search("|".join(_PARTS), complaint, re.IGNORECASE):
-        return ""
+def _hint(complaint: str, arguments: Any) -> str:
     if "'lightning_lr.Schedule'" in complaint or "'class_path': None" in complaint:
-        return "The schedule's class is missing: name it first, as in --schedule=Cosine or class_path: Cosine.\n"
+        return "The schedule's class is missing: name it first, as in --schedule=Cosine or class_path: Cosine."
     classes = [cls for root in (*_SCHEDULES, Plateau, Cooldown) for cls in subclasses(root) if cls.__name__[0] != "_"]
-    names = {cls.__name__ for cls in classes}
-    names |= {name for cls in (*classes, ScheduleCallback) for name in inspect.signature(cls).parameters}
-    names |= {*_PARTS, OPTIONS, "class_path", "init_args"}
+    configs = list(map(_as_yaml, arguments)) if isinstance(arguments, list) else arguments
+    words = set(re.findall(r"\w+", f"{configs}"))
+    # Only the arguments of the classes in use: another class's would mislead.
+    in_use = [cls for cls in classes if cls.__name__ in words or cls in (Plateau, Cooldown)]
+    names = {name for cls in (*in_use, ScheduleCallback) for name in inspect.signature(cls).parameters}
+    names |= {*(cls.__name__ for cls in classes), *_PARTS, OPTIONS, "class_path", "init_args", "lightning_lr"}
     for typed in _UNKNOWN_NAME.findall(complaint):
         for word in (word for word in typed.split(".") if word not in names):
             if nearest := checks.suggestion(word, sorted(names), cutoff=0.75):
-                return f"{word!r} is not known.{nearest}\n"
+                return f"{word!r} is not known.{nearest}"
     return ""

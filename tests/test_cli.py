@@ -83,6 +83,8 @@ def config(text, newline="\n", encoding="utf-8"):
         ("--schedule=Tenth --schedule.begin=1", [0.1, 0.2, 0.3]),
         ("--schedule=WarmupMultiStepLR --schedule.milestones=[3,6]", [0.001, 0.5005, 1, 0.1, 0.1, 0.1, 0.01]),
         ("--schedule=WarmupLinearSchedule --schedule.warmup_steps=2 --schedule.t_total=4", [0, 0.5, 1, 0.5]),
+        ("--schedule=torch.optim.lr_scheduler.StepLR --schedule.step_size=2", [1, 1, 0.1]),
+        ("--schedule=Linear --schedule_options.peak=2 --schedule_options.total_steps=-1", [2, 1]),
         ("--schedule=CosineLRScheduler --schedule.t_initial=2", [1, 1, 0.5, 0.5, 1]),
         ("--schedule=ReduceLROnPlateauLRSchedule --schedule.cfg.lr=[2] --plateau.monitor=val_loss", [2, 2, 2, 2, 0.2]),
     ],
@@ -136,6 +138,10 @@ schedule_options:
         ("--schedule=Cosin", "Did you mean 'Cosine'"),
         ("--schedule=cosine", "Did you mean 'Cosine'"),
         ("--schedule=Cosine --schedule.warmpu=2", "Did you mean 'warmup'"),
+        ("--schedule=Cosine --schedule.warmup_steps=2", "Did you mean 'warmup'"),
+        ("--schedule=Exponential --schedule.end_value=0.1", "Did you mean 'min_value'"),
+        ("--schedule=Cosine --schedule.end_factor=tenth", "end_factor"),
+        ("--schedule=Exponential", "gamma"),
         ("--plateau.patiense=2", "Did you mean 'patience'"),
         ("--schedule=Cosine --schedule.warmup=banana", "warmup='banana' is not a length"),
         ("--schedule=Cosine --schedule.warmup=1.0", "ambiguous"),
@@ -148,7 +154,8 @@ schedule_options:
 def test_mistakes_are_named(flags, message, capsys):
     with pytest.raises(SystemExit, match="2"):
         run(*flags.split())
-    assert message in capsys.readouterr().err
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
 
 
 def test_a_mistake_deep_in_yaml(capsys):
@@ -294,3 +301,38 @@ def test_preview_takes_a_saved_config_and_trains_nothing(capsys):
     assert "over 10 steps" in capsys.readouterr().out
     with open("rates.csv") as file:
         assert [float(row["lr"]) for row in csv.DictReader(file)] == expected
+
+
+class WithScheduler(Model):
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        return [optimizer], [torch.optim.lr_scheduler.ConstantLR(optimizer)]
+
+
+def test_a_schedule_on_the_command_line_replaces_the_modules_scheduler():
+    assert rates("--schedule=Linear", model=WithScheduler, steps=2) == [1, 0.5]
+
+
+def test_an_lr_scheduler_without_an_optimizer_is_told():
+    with pytest.warns(UserWarning, match="ignores --lr_scheduler without --optimizer"):
+        run("--lr_scheduler=StepLR", "--lr_scheduler.step_size=1")
+
+
+def test_null_is_the_default():
+    text = """\
+schedule: {class_path: Linear, init_args: {warmup: null, end_factor: null, warmup_shape: null, length: null}}
+plateau: null
+schedule_options: {on_change: null, log: null, hyperparameter: null, new_group_warmup: null}
+"""
+    assert rates(config(text), steps=2) == [1, 0.5]
+
+
+def test_links_that_apply_on_instantiation():
+    class Linked(ScheduleCLI):
+        def add_arguments_to_parser(self, parser):
+            parser.link_arguments("model.peaks", "schedule.init_args.warmup", lambda peaks: 2, apply_on="instantiate")
+            parser.link_arguments(
+                "model.peaks", "schedule_options.total_steps", lambda peaks: 4, apply_on="instantiate"
+            )
+
+    assert rates("--schedule=Linear", cls=Linked, steps=5) == [0, 0.5, 1, 0.5, 0]

@@ -97,3 +97,9 @@ def test_cooldown_branches(run):
     names = run("cooldown_branches.py", "--shortest", 10)
     assert names["steps"] == 32 + 2 + 4 + 8
     assert names["losses"] == sorted(names["losses"], reverse=True)
+
+
+@pytest.mark.parametrize(("overrides", "last"), [([], 0.01 / 70), (["schedule=step_lr", "rule.peak=3e-3"], 3e-3 / 4)])
+def test_hydra(run, overrides, last, capsys):
+    run("with_hydra.py", *overrides, "hydra/job_logging=none", "hydra/hydra_logging=none")
+    assert float(capsys.readouterr().out.split()[-1]) == pytest.approx(last, rel=1e-5)

@@ -1,23 +1,41 @@
 """The Detectron-style warmup schedulers. `warmup_epochs` counts calls of `step()`."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from torch.optim import Optimizer
 
 from lightning_lr.compat.base import DropIn, Translation
 from lightning_lr.schedules import checks
+from lightning_lr.schedules.base import Schedule, as_schedule
 from lightning_lr.schedules.choices import WarmupMethod
-from lightning_lr.schedules.decays import WSD, Constant, Exponential
+from lightning_lr.schedules.curves import Curve
+from lightning_lr.schedules.decays import WSD, Constant, Cosine
+from lightning_lr.schedules.endless import Exponential
+from lightning_lr.schedules.run import Span
 from lightning_lr.schedules.stepwise import MultiStep
 
 __all__ = ["WarmupCosineAnnealingLR", "WarmupExponentialLR", "WarmupMultiStepLR"]
 
 
-def _warmup(epochs: int, factor: float, method: str = "linear") -> dict[str, Any]:
-    length, start = checks.whole_number("warmup_epochs", epochs), checks.number("warmup_factor", factor)
+class _FractionalWarmup(Schedule):
+    """A schedule whose warmup ends between two ticks, which a native length cannot."""
+
+    def __init__(self, schedule: Schedule, ticks: float) -> None:
+        self.schedule, self.ticks = as_schedule(schedule), checks.number("ticks", ticks)
+
+    def _body(self, span: Span, warmup: float) -> Curve:
+        return self.schedule._curve(replace(span, warmup=self.ticks))
+
+
+def _warmed_up(build: Callable[..., Schedule], epochs: float, factor: float, method: str = "linear") -> Translation:
+    length, start = checks.number("warmup_epochs", epochs), checks.number("warmup_factor", factor)
     shape = checks.choice("warmup_method", method, WarmupMethod)
-    return {"warmup": length, "start_factor": start, "warmup_shape": shape} if length else {}
+    schedule = build(warmup=math.ceil(length), start_factor=start, warmup_shape=shape) if length else build()
+    return Translation(schedule if length.is_integer() else _FractionalWarmup(schedule, length))
 
 
 def _report(scheduler: DropIn, unknown: dict[str, Any]) -> None:
@@ -31,19 +49,24 @@ class WarmupMultiStepLR(DropIn):
     def __init__(
         self,
         optimizer: Optimizer,
-        milestones: Sequence[int],
+        milestones: Sequence[float],
         gamma: float = 0.1,
         warmup_factor: float = 0.001,
-        warmup_epochs: int = 2,
+        warmup_epochs: float = 2,
         warmup_method: WarmupMethod = "linear",
         last_epoch: int = -1,
         **unknown: Any,
     ) -> None:
         _report(self, unknown)
-        warmup = _warmup(warmup_epochs, warmup_factor, warmup_method)
-        counts = [checks.whole_number("milestones", milestone) for milestone in milestones]
-        schedule = MultiStep(counts, gamma, **warmup) if counts else Constant(**warmup)
-        super().__init__(optimizer, Translation(schedule), last_epoch)
+        warmup = {"warmup_factor": warmup_factor, "warmup_epochs": warmup_epochs, "warmup_method": warmup_method}
+        super().__init__(optimizer, {"milestones": list(milestones), "gamma": gamma, **warmup}, last_epoch)
+
+    def _translate(
+        self, milestones: Sequence[float], gamma: float, warmup_factor: float, warmup_epochs: float, warmup_method: str
+    ) -> Translation:
+        counts = [math.ceil(checks.number("milestones", milestone)) for milestone in milestones]
+        build = partial(MultiStep, counts, gamma) if counts else Constant
+        return _warmed_up(build, warmup_epochs, warmup_factor, warmup_method)
 
 
 class WarmupExponentialLR(DropIn):
@@ -54,12 +77,17 @@ class WarmupExponentialLR(DropIn):
         optimizer: Optimizer,
         gamma: float,
         last_epoch: int = -1,
-        warmup_epochs: int = 2,
+        warmup_epochs: float = 2,
         warmup_factor: float = 1 / 3,
         verbose: bool = False,
+        **unknown: Any,
     ) -> None:
-        schedule = Exponential(gamma, **_warmup(warmup_epochs, warmup_factor))
-        super().__init__(optimizer, Translation(schedule), last_epoch)
+        _report(self, unknown)
+        settings = {"gamma": gamma, "warmup_epochs": warmup_epochs, "warmup_factor": warmup_factor, "verbose": verbose}
+        super().__init__(optimizer, settings, last_epoch)
+
+    def _translate(self, gamma: float, warmup_epochs: float, warmup_factor: float, verbose: bool) -> Translation:
+        return _warmed_up(partial(Exponential, gamma), warmup_epochs, warmup_factor)
 
 
 class WarmupCosineAnnealingLR(DropIn):
@@ -72,15 +100,30 @@ class WarmupCosineAnnealingLR(DropIn):
         delay_iters: int = 0,
         eta_min_lr: float = 0.0,
         warmup_factor: float = 0.001,
-        warmup_epochs: int = 2,
+        warmup_epochs: float = 2,
         warmup_method: WarmupMethod = "linear",
         last_epoch: int = -1,
         **unknown: Any,
     ) -> None:
         _report(self, unknown)
-        warmup = _warmup(warmup_epochs, warmup_factor, warmup_method)
-        delay = max(checks.whole_number("delay_iters", delay_iters), warmup.get("warmup", 0))
-        length = checks.whole_number("max_iters", max_iters, at_least=delay)
-        end = checks.number("eta_min_lr", eta_min_lr)
-        schedule = WSD(length - delay, "cosine", length=length, end_value=end, **warmup)
-        super().__init__(optimizer, Translation(schedule), last_epoch)
+        warmup = {"warmup_factor": warmup_factor, "warmup_epochs": warmup_epochs, "warmup_method": warmup_method}
+        cosine = {"max_iters": max_iters, "delay_iters": delay_iters, "eta_min_lr": eta_min_lr}
+        super().__init__(optimizer, cosine | warmup, last_epoch)
+
+    def _translate(
+        self,
+        max_iters: int,
+        delay_iters: int,
+        eta_min_lr: float,
+        warmup_factor: float,
+        warmup_epochs: float,
+        warmup_method: str,
+    ) -> Translation:
+        delay = max(checks.whole_number("delay_iters", delay_iters), checks.number("warmup_epochs", warmup_epochs))
+        length, end = checks.whole_number("max_iters", max_iters), checks.number("eta_min_lr", eta_min_lr)
+        if length < delay:  # There is no time left for the cosine.
+            length = math.floor(delay) + 1
+        build: Callable[..., Schedule] = partial(Cosine, length=length, end_value=end)
+        if delay % 1 == 0:
+            build = partial(WSD, length - int(delay), "cosine", length=length, end_value=end)
+        return _warmed_up(build, warmup_epochs, warmup_factor, warmup_method)

@@ -7,17 +7,16 @@ from typing import Any
 from torch.optim import Optimizer
 
 from lightning_lr.compat.base import DropIn, Translation, per_unit_of_first_peak
+from lightning_lr.compat.factories import _TorchPlateau
 from lightning_lr.control.adjustments.plateau_cuts import PlateauCuts
-from lightning_lr.control.plateau import Plateau
 from lightning_lr.schedules import checks
 from lightning_lr.schedules.base import Schedule
 from lightning_lr.schedules.curves import Curve, Factor, Scaled
 from lightning_lr.schedules.decays import Constant
 from lightning_lr.schedules.run import Span
+from lightning_lr.schedules.value import plain
 
 __all__ = ["ReduceLROnPlateauLRSchedule", "ReduceLROnPlateauLRScheduleConfig"]
-
-_SMALLEST_CUT = 1e-8
 
 
 @dataclass
@@ -43,19 +42,8 @@ class _FairseqWarmup(Schedule):
         return Scaled(curve, [Factor(self.lr * per_unit_of_first_peak(span))])
 
 
-class _FairseqPlateau(Plateau):
-    """torch's rule skips a cut that is too small to matter, group by group."""
-
-    _has_floor = True
-
-    def _reduced(self, values: list[float], scale: float, peaks: list[float]) -> list[float]:
-        return [max(value * scale, self._floor(value)) for value in values]
-
-    def _floor(self, value: float) -> float:
-        first_cut = value * (1 - self.factor)
-        if first_cut <= _SMALLEST_CUT:
-            return value
-        return value * self.factor ** math.ceil(math.log(_SMALLEST_CUT / first_cut, self.factor))
+class _FairseqPlateau(_TorchPlateau):
+    """Checkpoints name it."""
 
 
 class ReduceLROnPlateauLRSchedule(DropIn):
@@ -63,6 +51,10 @@ class ReduceLROnPlateauLRSchedule(DropIn):
 
     def __init__(self, cfg: ReduceLROnPlateauLRScheduleConfig, optimizer: Optimizer) -> None:
         cfg = ReduceLROnPlateauLRScheduleConfig(**cfg) if isinstance(cfg, dict) else cfg
+        self._epoch = 0
+        super().__init__(optimizer, {"cfg": cfg})
+
+    def _translate(self, cfg: ReduceLROnPlateauLRScheduleConfig) -> Translation:
         rates = checks.items("lr", cfg.lr, "[0.001]")
         if len(rates) > 1:
             raise ValueError(f"lr={rates!r} is a fixed schedule, which a plateau rule cannot follow: give one rate.")
@@ -73,8 +65,17 @@ class ReduceLROnPlateauLRSchedule(DropIn):
             threshold=cfg.lr_threshold,
         )
         schedule = _FairseqWarmup(rates[0], cfg.warmup_updates, max(cfg.warmup_init_lr, 0))
-        self.cfg, self._epoch = cfg, 0
-        super().__init__(optimizer, Translation(schedule, plateau, interval="step"))
+        return Translation(schedule, plateau, interval="step")
+
+    @property
+    def lr(self) -> float:
+        """The first group's rate."""
+        return self.get_lr()[0]
+
+    @property
+    def warmup_end(self) -> bool:
+        """Whether an update past the warmup was seen, so that readings count."""
+        return not self._engine.controller.ignores_readings(self._engine.controller.state.progress)
 
     def step_update(self, num_updates: int) -> float:
         super().step(num_updates)
@@ -89,17 +90,23 @@ class ReduceLROnPlateauLRSchedule(DropIn):
     def state_dict(self) -> dict[str, Any]:
         best = self._engine.controller.state.readings.best
         worst = -math.inf if self.cfg.maximize_best_checkpoint_metric else math.inf
-        return {**super().state_dict(), "best": worst if best is None else best, "last_epoch": self._epoch}
+        state = super().state_dict() | {"arguments": {"cfg": plain(vars(self.cfg))}}
+        return {**state, "best": worst if best is None else best, "last_epoch": self._epoch}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if "version" in state_dict or "best" not in state_dict:
-            super().load_state_dict(state_dict)
-        else:
-            self._load_original(float(state_dict["best"]))
+        super().load_state_dict(state_dict)
         self._epoch = state_dict.get("last_epoch", self._epoch)
 
-    def _load_original(self, best: float) -> None:
+    def _take_settings(self, saved: dict[str, Any]) -> None:
+        if isinstance(saved.get("cfg"), dict) and saved["cfg"] != plain(vars(self.cfg)):
+            self._change({"cfg": ReduceLROnPlateauLRScheduleConfig(**saved["cfg"])})
+
+    def _is_original(self, state: dict[str, Any]) -> bool:
+        return "best" in state
+
+    def _load_original(self, state_dict: dict[str, Any]) -> None:
         """fairseq's own state has no record of cuts: they are in the rate that the optimizer has loaded."""
+        best = float(state_dict["best"])
         engine = self._engine
         state, baseline = engine.controller.state, engine.controller.baseline
         state.readings.best = best if math.isfinite(best) else None

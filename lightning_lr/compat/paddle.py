@@ -67,16 +67,16 @@ class LearningRateDecay:
 
     def state_dict(self) -> dict[str, Any]:
         self._state_keys()
-        values = {key: getattr(self, key) for key in self.keys}
+        values = {key: getattr(self, key) for key in self.keys if hasattr(self, key)}
         return {key: value.item() if hasattr(value, "item") else value for key, value in values.items()}
 
     def set_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._state_keys()
-        if missing := [key for key in self.keys if key not in state_dict]:
+        if missing := [key for key in self.keys if key not in state_dict and hasattr(self, key)]:
             raise RuntimeError(f"The state lacks {', '.join(missing)}: give one saved by {type(self).__name__}.")
         if extra := [str(key) for key in state_dict if key not in self.keys]:
             checks.warn(f"{type(self).__name__} does not use these keys of the state: {', '.join(extra)}.")
-        for key in self.keys:
+        for key in state_dict.keys() & self.keys:
             setattr(self, key, state_dict[key])
 
     set_dict = load_state_dict = set_state_dict

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch.optim import Optimizer
@@ -18,6 +19,7 @@ from lightning_lr.schedules.run import Span
 
 __all__ = ["CosineLRScheduler"]
 
+_RENAMED_SINCE = {"cycle_mul": "t_mul", "cycle_decay": "decay_rate"}
 _NARROWEST_NOISE = 1e-3  # In standard deviations: about a thousand draws for one that is kept.
 
 
@@ -114,15 +116,62 @@ class CosineLRScheduler(DropIn):
         initialize: bool = True,
         scheduler_groups: GroupSelection = None,
     ) -> None:
-        schedule = _TimmCosine(
-            t_initial, t_mul, lr_min, decay_rate, warmup_t, warmup_lr_init, warmup_prefix, cycle_limit,
-            noise_range_t, noise_pct, noise_std, noise_seed,
-        )  # fmt: skip
         if not initialize and any("initial_lr" not in group for group in optimizer.param_groups):
             raise KeyError("initialize=False needs an initial_lr in every group: load the optimizer's state first.")
-        self.t_in_epochs = t_in_epochs
-        interval = "epoch" if t_in_epochs else "step"
-        super().__init__(optimizer, Translation(schedule, groups=scheduler_groups, interval=interval))
+        cycles = {
+            "t_initial": t_initial,
+            "t_mul": t_mul,
+            "lr_min": lr_min,
+            "decay_rate": decay_rate,
+            "cycle_limit": cycle_limit,
+        }
+        warmup = {"warmup_t": warmup_t, "warmup_lr_init": warmup_lr_init, "warmup_prefix": warmup_prefix}
+        noise = {
+            "noise_range_t": noise_range_t,
+            "noise_pct": noise_pct,
+            "noise_std": noise_std,
+            "noise_seed": noise_seed,
+        }
+        others = {"t_in_epochs": t_in_epochs, "initialize": initialize, "scheduler_groups": scheduler_groups}
+        super().__init__(optimizer, {**cycles, **warmup, **noise, **others})
+
+    def _translate(
+        self, t_in_epochs: bool, initialize: bool, scheduler_groups: GroupSelection, **curve: Any
+    ) -> Translation:
+        return Translation(_TimmCosine(**curve), groups=scheduler_groups, interval="epoch" if t_in_epochs else "step")
+
+    @property
+    def base_values(self) -> list[float]:
+        """timm's name for `base_lrs`."""
+        return self.base_lrs
+
+    @base_values.setter
+    def base_values(self, values: list[float]) -> None:
+        self.base_lrs = values
+
+    def _is_original(self, state: dict[str, Any]) -> bool:
+        return "base_values" in state
+
+    def _load_original(self, state: dict[str, Any]) -> None:
+        """timm saves no position, so the rates stay as the optimizer has them until the next step."""
+        renamed = {ours: state[theirs] for theirs, ours in _RENAMED_SINCE.items() if theirs in state}
+        if state.get("k_decay", 1) != 1:
+            raise ValueError("This state has a k_decay, which came later: give timm's own class to ScheduleCallback.")
+        self._take_settings(renamed | state)
+        self._take_base_rates(state["base_values"])
+
+    def _get_lr(self, t: int) -> list[float]:
+        return self._cosine.noiseless().values(t, self.base_lrs)
+
+    def update_groups(self, values: float | list[float]) -> None:
+        """Write those rates, which stand until the next step.
+
+        Args:
+            values: One for each scheduled group, or one for all.
+        """
+        binding = self._engine.binding
+        rates = values if isinstance(values, list | tuple) else [values] * len(binding.slots)
+        binding.write([checks.number("values", rate) for rate, _ in zip(rates, binding.slots, strict=True)])
 
     @property
     def _cosine(self) -> _TimmCosine:
@@ -139,10 +188,10 @@ class CosineLRScheduler(DropIn):
             super().step(num_updates)
 
     def get_epoch_values(self, epoch: int) -> list[float] | None:
-        return self._cosine.noiseless().values(epoch, self.base_lrs) if self.t_in_epochs else None
+        return self._get_lr(epoch) if self.t_in_epochs else None
 
     def get_update_values(self, num_updates: int) -> list[float] | None:
-        return None if self.t_in_epochs else self._cosine.noiseless().values(num_updates, self.base_lrs)
+        return None if self.t_in_epochs else self._get_lr(num_updates)
 
     def get_cycle_length(self, cycles: int = 0) -> int:
         return math.floor(self._cosine.cycles(None).start_of(max(cycles or self._cosine.cycle_limit, 1)))

@@ -1,6 +1,7 @@
 """The five schedules of pytorch-transformers 1.x."""
 
 from functools import partial
+from typing import ClassVar
 
 from torch.optim import Optimizer
 
@@ -48,29 +49,40 @@ class _TransformersCurve(Schedule):
         return 0.0 if tick >= length else 1 - cosine(turns % 1)
 
 
-class ConstantLRSchedule(DropIn):
+class _TransformersSchedule(DropIn):
+    _shape: ClassVar[str] = "constant"
+
+    def _translate(self, **settings: float) -> Translation:
+        return Translation(_TransformersCurve(self._shape, **settings) if settings else Constant())
+
+
+class ConstantLRSchedule(_TransformersSchedule):
     """The base rate throughout."""
 
     def __init__(self, optimizer: Optimizer, last_epoch: int = -1) -> None:
-        super().__init__(optimizer, Translation(Constant()), last_epoch)
+        super().__init__(optimizer, {}, last_epoch)
 
 
-class WarmupConstantSchedule(DropIn):
+class WarmupConstantSchedule(_TransformersSchedule):
     """A linear warmup, then the base rate."""
 
     def __init__(self, optimizer: Optimizer, warmup_steps: float, last_epoch: int = -1) -> None:
-        super().__init__(optimizer, Translation(_TransformersCurve("constant", warmup_steps)), last_epoch)
+        super().__init__(optimizer, {"warmup_steps": warmup_steps}, last_epoch)
 
 
-class WarmupLinearSchedule(DropIn):
+class WarmupLinearSchedule(_TransformersSchedule):
     """A linear warmup, then a straight line to 0 at `t_total`."""
 
+    _shape = "linear"
+
     def __init__(self, optimizer: Optimizer, warmup_steps: float, t_total: float, last_epoch: int = -1) -> None:
-        super().__init__(optimizer, Translation(_TransformersCurve("linear", warmup_steps, t_total)), last_epoch)
+        super().__init__(optimizer, {"warmup_steps": warmup_steps, "t_total": t_total}, last_epoch)
 
 
-class WarmupCosineSchedule(DropIn):
+class WarmupCosineSchedule(_TransformersSchedule):
     """A linear warmup, then `cycles` whole cosine waves up to `t_total`."""
+
+    _shape = "cosine"
 
     def __init__(
         self,
@@ -80,12 +92,13 @@ class WarmupCosineSchedule(DropIn):
         cycles: float = 0.5,
         last_epoch: int = -1,
     ) -> None:
-        schedule = _TransformersCurve("cosine", warmup_steps, t_total, cycles)
-        super().__init__(optimizer, Translation(schedule), last_epoch)
+        super().__init__(optimizer, {"warmup_steps": warmup_steps, "t_total": t_total, "cycles": cycles}, last_epoch)
 
 
-class WarmupCosineWithHardRestartsSchedule(DropIn):
+class WarmupCosineWithHardRestartsSchedule(_TransformersSchedule):
     """A linear warmup, then `cycles` cosine decays up to `t_total`."""
+
+    _shape = "restarts"
 
     def __init__(
         self,
@@ -95,5 +108,4 @@ class WarmupCosineWithHardRestartsSchedule(DropIn):
         cycles: float = 1.0,
         last_epoch: int = -1,
     ) -> None:
-        schedule = _TransformersCurve("restarts", warmup_steps, t_total, cycles)
-        super().__init__(optimizer, Translation(schedule), last_epoch)
+        super().__init__(optimizer, {"warmup_steps": warmup_steps, "t_total": t_total, "cycles": cycles}, last_epoch)

@@ -1,6 +1,7 @@
 """A plan in words: its phases, and what in it deserves a warning before the run."""
 
 import math
+from dataclasses import replace
 from itertools import islice
 
 from lightning_lr.control.controller import Controller
@@ -44,6 +45,16 @@ def headline(controller: Controller) -> str:
 
 def plan_warnings(controller: Controller) -> list[str]:
     return [*dict.fromkeys(controller.baseline.span.warnings), *warnings_for(controller, controller.state.groups)]
+
+
+def ignores_peaks(controller: Controller) -> bool:
+    """True of a schedule whose values are absolute."""
+    baseline, state = controller.baseline, controller.state
+    doubled = Baseline(
+        baseline.plan, [replace(group, peak=2 * group.peak) for group in state.groups], state.kept_warmup
+    )
+    tick = math.ceil(baseline.curve.warmup)
+    return any(baseline.at(tick)) and all(map(math.isclose, baseline.at(tick), doubled.at(tick)))
 
 
 def warnings_for(controller: Controller, groups: list[Group]) -> list[str]:

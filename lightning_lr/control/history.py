@@ -38,6 +38,10 @@ _SENTENCES = {
         "plateau cut from {before:.4g} to {after:.4g}: {monitor} was {metric:.6g}, "
         "and had not improved on {best} for {waited} reading{s}"
     ),
+    "plateau_taken_over": (
+        "the plateau rule took over from the checkpoint's ReduceLROnPlateau: a rate of {value:.4g}, a best of {best} "
+        "and {waited} reading{s} without improvement"
+    ),
     "group_joined": "group {group} joined with a peak of {peak:.4g}",
     "plan_change": "the plan changed ({changes}); on_change={on_change!r} took the value from {before:.4g} "
     "to {after:.4g}",
@@ -56,8 +60,9 @@ def first_value(values: Iterable[float]) -> float:
 
 def sentence(event: Event) -> str:
     words = dict(event)
-    if event["kind"] == "plateau_cut":
-        words["best"] = "any earlier value" if event["best"] is None else f"{event['best']:.6g}"
+    if event["kind"] in ("plateau_cut", "plateau_taken_over"):
+        unknown = "any earlier value" if event["kind"] == "plateau_cut" else "nothing"
+        words["best"] = unknown if event["best"] is None else f"{event['best']:.6g}"
         words["s"] = "" if event["waited"] == 1 else "s"
     if "changes" in event:
         words["changes"] = "; ".join(event["changes"])

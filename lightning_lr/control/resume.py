@@ -30,7 +30,7 @@ def resume(
     changes = [*curve_changes, *_plateau_changes(plan, saved), *ownership_changes]
 
     launched_run = plan.run
-    state = replace(saved.state, groups=[before.get(group.place, group) for group in groups])
+    state = replace(saved.state, groups=[replace(before.get(g.place, g), settings=g.settings) for g in groups])
     if changes and on_change == "keep":
         plan = _saved_plan(plan, saved)
     else:
@@ -98,6 +98,8 @@ def run_changes(plan: Plan, old: Run, tick: float, total_matters: bool) -> list[
 
 def _moves(plan: Plan, old: Run, tick: float) -> bool:
     """A user's function may do without the total, and still use it where it is given."""
+    if not plan.schedule._may_use_total:
+        return False
     if plan.needs_epoch_sizes:
         old = replace(old, epoch_sizes=plan.run.epoch_sizes)
     before, after = (plan.schedule._curve(Span.of(run)) for run in (old, plan.run))

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from operator import itemgetter
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_lr.control.plan import Group
+from lightning_lr.control.plan import Group, Place
 from lightning_lr.optim.slots import Slot
 from lightning_lr.schedules import checks
 
@@ -58,6 +58,7 @@ class Binding:
         # Set where the slots are all groups of one optimizer, each a float under one key. Hundreds of groups
         # would cost several times as much through their slots.
         self._whole_optimizer: Optimizer | None = None
+        self._multiplier = 1.0
         self._value_of = itemgetter(hyperparameter)
         self._is_anothers: Callable[[dict[str, Any]], bool] | None = None
         self.adopt_new_groups()
@@ -157,7 +158,21 @@ class Binding:
     def groups(self) -> list[Group]:
         """The controller's record of each slot."""
         pairs = zip(self.slots, self.names, strict=True)
-        return [Group(slot.place, name, slot.launched * slot.scale, slot.peak * slot.scale) for slot, name in pairs]
+        scaled = ((slot, name, slot.scale * self._multiplier) for slot, name in pairs)
+        return [Group(slot.place, name, slot.launched * by, slot.peak * by, slot.settings) for slot, name, by in scaled]
+
+    def set_highest_peak(self, peak: float, late: Container[Place]) -> None:
+        """All groups, later ones too, keep their ratio to the highest that was launched."""
+        highest = max((slot.peak * slot.scale for slot in self.slots if slot.place not in late), default=0)
+        if not highest:
+            raise ValueError(
+                f"peak={peak:g} scales the groups' own values, and the rule has none above 0 at the start."
+            )
+        self._multiplier = peak / highest
+
+    def write_other_keys(self, settings: list[dict[str, Any]]) -> None:
+        for slot, own in zip(self.slots, settings, strict=True):
+            slot.group.update(own)
 
     def write(self, values: list[float]) -> None:
         self.written = values

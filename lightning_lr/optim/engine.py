@@ -53,7 +53,10 @@ class Engine:
         if saved is None:
             self.controller = Controller(plan, State(binding.hyperparameter, groups, progress))
         else:
-            groups = [known.get(group.place, group) if group.place in late else group for group in groups]
+            groups = [
+                replace(known[g.place], settings=g.settings) if g.place in late and g.place in known else g
+                for g in groups
+            ]
             cuts = "" if saved.state.cuts is None else ", which takes on its plateau cuts"
             new = [group for group in groups if group.place not in known and group.place not in late]
             changes = [*a_few([f"it now also sets {group.name}{cuts}" for group in new]), *a_few(list(given_up))]
@@ -70,7 +73,10 @@ class Engine:
                 self.controller.start_group(group, new_group_warmup)
 
     def write(self) -> None:
-        self.binding.write(self.controller.values())
+        controller, curve = self.controller, self.controller.baseline.curve
+        self.binding.write(controller.values())
+        if curve.sets_other_keys and controller.state.cooling is None and self.binding.hyperparameter == "lr":
+            self.binding.write_other_keys(curve.other_keys(controller.tick) if self.binding.slots else [])
 
     def held_values(self) -> dict[Place, float]:
         """What the optimizers hold, whoever wrote it."""

@@ -19,6 +19,7 @@ def param_groups(
     *,
     blocks: Blocks | None = None,
     no_decay: Iterable[str] = (),
+    include_frozen: bool = False,
 ) -> list[dict[str, Any]]:
     """Groups that hold every trainable parameter once, the head's first.
 
@@ -32,6 +33,7 @@ def param_groups(
         layer_decay: Each block's rate as a share of the next one's.
         blocks: The blocks from input to output, or their container, as modules or names. Found by default.
         no_decay: Names of further parameters or modules without weight decay.
+        include_frozen: Hold frozen parameters too, so that they train once they are unfrozen.
     """
     lr, weight_decay = checks.number("lr", lr), checks.number("weight_decay", weight_decay)
     layer_decay = checks.number("layer_decay", layer_decay, above=0, at_most=1)
@@ -40,7 +42,7 @@ def param_groups(
 
     members: dict[tuple[int, bool], list[nn.Parameter]] = {}
     for parameter in model.parameters():
-        if parameter.requires_grad:
+        if parameter.requires_grad or include_frozen:
             below_head = top - depths.get(parameter, top)
             members.setdefault((below_head, weight_decay > 0 and parameter in exempt), []).append(parameter)
     if not members:

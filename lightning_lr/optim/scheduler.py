@@ -14,10 +14,12 @@ from lightning_lr.control.plateau import Plateau
 from lightning_lr.control.progress import Progress
 from lightning_lr.optim.binding import Binding, GroupSelection, normalize_hyperparameter, normalize_selection
 from lightning_lr.optim.engine import Engine
+from lightning_lr.optim.pace import SEVERAL, UpdateCounter
 from lightning_lr.optim.slots import Slot, held
 from lightning_lr.schedules import checks
 from lightning_lr.schedules.base import Schedule, as_schedule, plain_run
 from lightning_lr.schedules.choices import OnChange
+from lightning_lr.schedules.decays import Constant
 from lightning_lr.schedules.value import as_value
 
 
@@ -35,6 +37,8 @@ class ScheduledLR(LRScheduler):
         on_change: What follows when loaded state has another plan: "follow", "smooth" or "keep".
     """
 
+    _steps_once_an_update = True
+
     def __init__(
         self,
         optimizer: Optimizer,
@@ -50,7 +54,7 @@ class ScheduledLR(LRScheduler):
         # The base constructor is left out: it only patches the optimizer to warn of the order of calls.
         if not hasattr(optimizer, "param_groups"):
             raise TypeError(f"optimizer={checks.brief(optimizer)} is not an optimizer: it comes first.")
-        total = None if total_steps is None else checks.whole_number("total_steps", total_steps)
+        total = None if total_steps in (None, -1) else checks.whole_number("total_steps", total_steps)
         self.optimizer = optimizer
         self._plan = Plan(as_schedule(schedule), as_value(Plateau, plateau), plain_run(total, steps_per_epoch))
         self._on_change = checks.choice("on_change", on_change, OnChange)
@@ -61,6 +65,8 @@ class ScheduledLR(LRScheduler):
         for warning in plan_warnings(self._engine.controller):
             checks.warn(warning)
         self._take_over(binding.slots)
+        is_flat = self._plan.schedule == Constant()
+        self._counter = UpdateCounter(optimizer, watching=self._steps_once_an_update, needs_steps=not is_flat)
 
     def _take_over(self, slots: list[Slot]) -> None:
         for slot in slots:
@@ -76,6 +82,7 @@ class ScheduledLR(LRScheduler):
     @last_epoch.setter
     def last_epoch(self, step: int) -> None:
         self._engine.controller.state.progress.step = step
+        self._counter.watching = False  # Whoever sets the step keeps count, as `SequentialLR` does.
 
     def step(self, epoch: int | None = None) -> None:
         """Move on by one step, and write the rates.
@@ -85,7 +92,13 @@ class ScheduledLR(LRScheduler):
         """
         engine = self._engine
         progress = engine.controller.state.progress
-        progress.step = progress.step + 1 if epoch is None else self._checked(epoch)
+        if epoch is None:
+            if self._counter.updates >= SEVERAL:
+                self._counter.warn()
+            progress.step += 1
+            self._counter.updates = 0
+        else:
+            self.last_epoch = self._checked(epoch)
         if len(self.optimizer.param_groups) != self._group_count:
             self._caught_up().join_new_groups()
             self._take_over(engine.binding.slots)

@@ -28,6 +28,10 @@ def locate(group: dict[str, Any], hyperparameter: str) -> tuple[str, int | None]
         return key, int(position)
     if _is_number(group.get(hyperparameter)):
         return hyperparameter, None
+    if hyperparameter == "lr" and group.get("lr", 0) is None:
+        raise ValueError(
+            "This optimizer's lr is None, so it sets its own rate. For Adafactor, pass relative_step=False and an lr."
+        )
     known = [key for key, value in group.items() if _is_number(value)]
     for key, value in group.items():
         if key != "params" and isinstance(value, tuple | list) and all(map(_is_number, value)):
@@ -47,6 +51,11 @@ def _is_number(value: object) -> bool:
     if isinstance(value, Tensor):
         return value.numel() == 1
     return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
+def _is_setting(value: object) -> bool:
+    parts = value if isinstance(value, tuple) else [value]
+    return all(isinstance(part, numbers.Real | str | None) for part in parts)
 
 
 class Slot:
@@ -69,6 +78,7 @@ class Slot:
             )
         self.peak = self._find_peak(earlier.first_sighting if earlier else self._left_behind.get(self._mark))
         self.launched: float = earlier.launched if earlier else self.peak
+        self.settings = {key: value for key, value in self.group.items() if _is_setting(value)}
         self.first_sighting: Sighting = self._sighting()
         scale = self.group.get("lr_scale", 1.0) if self.key == "lr" else 1.0
         self.scale = checks.number(f"the lr_scale of group {self.index}", scale)

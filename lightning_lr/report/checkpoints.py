@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from fsspec.core import url_to_fs
 
-from lightning_lr.trainer.checkpoint import states_in
+from lightning_lr.trainer.checkpoint import SavedLoop, encode_loop, states_in
 
+_LEVELS_SEARCHED = 5
 # Within a checkpoint's folder: that of FSDP and ModelParallelStrategy, of ZeRO stages 0 to 2, and of stage 3.
 _STATE_FILES = ("meta.pt", "mp_rank_00_model_states.pt", "zero_pp_rank_0_mp_rank_00_model_states.pt")
 
@@ -34,10 +35,22 @@ def read_states(given: str | Path) -> dict[str, Any]:
             filesystem.get_file(path, f"{folder}/checkpoint")
             path = f"{folder}/checkpoint"
         checkpoint = _load(Path(path), given)
-    states = states_in(checkpoint) if isinstance(checkpoint, dict) else {}
+    states = (states_in(checkpoint) if isinstance(checkpoint, dict) else {}) or _scheduler_states(checkpoint)
     if not states:
         raise ValueError(f"{given} holds no lightning_lr state: it was saved without a schedule, or as weights only.")
     return states
+
+
+def _scheduler_states(checkpoint: Any) -> dict[str, Any]:
+    """Those of `ScheduledLR`, wherever a Fabric or plain checkpoint keeps them, given the part that a callback adds."""
+    found, level = [], [checkpoint]
+    for _ in range(_LEVELS_SEARCHED):
+        found += [
+            item for item in level if isinstance(item, dict) and {"version", "hyperparameter", "run"} <= item.keys()
+        ]
+        holders = {id(item): item for item in level if isinstance(item, dict | list | tuple)}.values()
+        level = [inner for item in holders for inner in (item.values() if isinstance(item, dict) else item)]
+    return {str(number): {"loop": encode_loop(SavedLoop())} | state for number, state in enumerate(found)}
 
 
 def _load(path: Path, given: str | Path) -> Any:

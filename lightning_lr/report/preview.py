@@ -118,13 +118,15 @@ def unknowns_of(rule: Rule, controller: Controller) -> list[str]:
 
 def preview_rule(rule: Rule, total_steps: float | None, steps_per_epoch: float | None, peak: float) -> Preview:
     """A rule outside any Trainer, on one group."""
-    total = rule.total_steps if total_steps is None else checks.whole_number("total_steps", total_steps, at_least=1)
+    total = (
+        rule.total_steps if total_steps in (None, -1) else checks.whole_number("total_steps", total_steps, at_least=1)
+    )
     if total is not None and total > MAX_LENGTH:
         raise ValueError(f"total_steps is beyond the limit of {MAX_LENGTH:.0e}: give a shorter run.")
     if rule.interval == "epoch" and steps_per_epoch is None:
         raise ValueError("This schedule counts epochs: give --steps_per_epoch.")
     plan = Plan(rule.schedule, rule.plateau, plain_run(total, steps_per_epoch, rule.interval))
-    controller = _on_one_group(plan, rule.hyperparameter, checks.number("peak", peak))
+    controller = _on_one_group(plan, rule.hyperparameter, checks.number("peak", rule.peak or peak))
     idle = describe.foreseen_idle_epoch(controller)
     return Preview(
         [Track(controller, total)],

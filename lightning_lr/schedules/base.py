@@ -31,13 +31,15 @@ class Schedule(Value):
 
     Args:
         warmup: How long the rise to the peak takes: 500, "500 steps", "2ep" or a percentage of the run.
-        warmup_shape: "linear", "constant", "cosine" or "exponential".
+        warmup_shape: "linear", "constant", "cosine", "exponential" or "log".
         start_factor: Where the warmup starts, as a share of the peak.
         start_value: Where the warmup starts, as an absolute value.
         length: When the schedule ends and holds its value, warmup included. By default it fills the run.
     """
 
     _counts_from_zero: ClassVar[bool] = False  # Whether the clock runs during the warmup, as for milestones.
+
+    _may_use_total: ClassVar[bool] = True
 
     # For subclasses whose constructor does not call this one.
     warmup: Length = 0
@@ -138,7 +140,7 @@ class Decay(Schedule):
         end_factor: Where it ends, as a share of the peak.
         end_value: Where it ends, as an absolute value.
         warmup: How long the rise to the peak takes: 500, "500 steps", "2ep" or "5%".
-        warmup_shape: "linear", "constant", "cosine" or "exponential".
+        warmup_shape: "linear", "constant", "cosine", "exponential" or "log".
         start_factor: Where the warmup starts, as a share of the peak.
         start_value: Where the warmup starts, as an absolute value.
     """
@@ -181,7 +183,7 @@ class Product(Schedule):
     Args:
         schedules: The factors. At most one may have an absolute start or end value.
         warmup: How long the rise to the peak takes: 500, "500 steps", "2ep" or "5%".
-        warmup_shape: "linear", "constant", "cosine" or "exponential".
+        warmup_shape: "linear", "constant", "cosine", "exponential" or "log".
         start_factor: Where the warmup starts, as a share of the peak.
         start_value: Where the warmup starts, as an absolute value.
         length: When the schedule ends and holds its value, warmup included. By default it fills the run.
@@ -290,7 +292,8 @@ def as_schedule(given: Any, name: str = "schedule") -> Schedule:
     if not isinstance(schedule, Schedule):
         raise TypeError(
             f"{name}={checks.brief(given)} is not a schedule. Give one such as Cosine(warmup=100), or wrap a "
-            "function of the step and the total in Function(...)."
+            "function of the step in Function(...). ScheduleCallback also takes a scheduler that is not built yet, as "
+            "in partial(StepLR, step_size=3)."
         )
     return schedule
 

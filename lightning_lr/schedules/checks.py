@@ -9,6 +9,17 @@ from typing import Any, get_args
 
 MAX_SIZE = 10_000
 
+# Other libraries' words, and ours for them. The nearest spelling would mislead.
+_OTHER_LIBRARIES = {
+    **dict.fromkeys(["warmup_ratio", "warmup_steps", "warmup_epochs", "warmup_iters", "num_warmup_steps"], ("warmup",)),
+    **dict.fromkeys(["end_value", "min_value", "min_lr", "lr_min", "eta_min", "lr_end"], ("end_value", "min_value")),
+    **dict.fromkeys(["end_factor", "min_factor", "min_lr_rate"], ("end_factor", "min_factor")),
+    **dict.fromkeys(
+        ["t_max", "total_iters", "total_steps", "num_training_steps", "max_steps"], ("total_steps", "length")
+    ),
+    "step_size": ("every",),
+}
+
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = _SHORT.maxother = 80
 
@@ -27,6 +38,8 @@ def brief(value: object) -> str:
 
 def suggestion(typed: object, known: Iterable[str], cutoff: float = 0.6) -> str:
     spellings = {name.lower(): name for name in known}
+    if meant := [name for name in _OTHER_LIBRARIES.get(str(typed)[:80].lower(), ()) if name in spellings]:
+        return f" Did you mean {meant[0]!r}?"
     nearest = difflib.get_close_matches(str(typed)[:80].lower(), spellings, n=1, cutoff=cutoff)
     return f" Did you mean {spellings[nearest[0]]!r}?" if nearest else ""
 

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 else:
     AnySpelling = str
 
-WarmupShape: TypeAlias = Literal["linear", "constant", "cosine", "exponential"] | AnySpelling
+WarmupShape: TypeAlias = Literal["linear", "constant", "cosine", "exponential", "log"] | AnySpelling
 DecayShape: TypeAlias = Literal["1-sqrt", "linear", "cosine", "exponential"] | AnySpelling
 OneCycleShape: TypeAlias = Literal["cosine", "linear"] | AnySpelling
 PiecewiseShape: TypeAlias = Literal["linear", "cosine", "constant"] | AnySpelling

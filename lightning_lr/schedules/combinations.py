@@ -12,6 +12,7 @@ from typing import Any
 
 from lightning_lr.schedules import checks
 from lightning_lr.schedules.base import Product, Schedule, as_schedule, as_schedules, needs
+from lightning_lr.schedules.bounds import ContinuousSegments
 from lightning_lr.schedules.choices import WarmupShape
 from lightning_lr.schedules.curves import Curve, Factor, Scaled, Segments
 from lightning_lr.schedules.cycles import Cycles, LowerPeak
@@ -34,10 +35,11 @@ class Chain(Schedule):
     Args:
         schedules: The parts. One may leave its length open, and takes the rest.
         warmup: How long the rise to the peak takes: 500, "500 steps", "2ep" or "5%".
-        warmup_shape: "linear", "constant", "cosine" or "exponential".
+        warmup_shape: "linear", "constant", "cosine", "exponential" or "log".
         start_factor: Where the warmup starts, as a share of the peak.
         start_value: Where the warmup starts, as an absolute value.
         length: When the schedule ends and holds its value, warmup included. By default it fills the run.
+        continuous: Each part starts from the value at which the one before ended, instead of from the peak.
     """
 
     def __init__(
@@ -49,10 +51,12 @@ class Chain(Schedule):
         start_factor: float = 0.0,
         start_value: float | None = None,
         length: Length | None = None,
+        continuous: bool = False,
     ) -> None:
         super().__init__(
             warmup=warmup, warmup_shape=warmup_shape, start_factor=start_factor, start_value=start_value, length=length
         )
+        self.continuous = checks.flag("continuous", continuous)
         self.schedules = as_schedules(schedules)
         unbounded = [repr(part) for part in self.schedules if part._is_open]
         if len(unbounded) > 1:
@@ -82,7 +86,9 @@ class Chain(Schedule):
             used += lengths[-1]
         # Each percentage may have been rounded up by half a tick.
         span.warn_if_beyond_end("The end of the Chain", sum(lengths) - len(lengths) // 2)
-        return Segments(list(zip(accumulate([0, *lengths[:-1]]), curves, strict=True)))
+        return (ContinuousSegments if self.continuous else Segments)(
+            list(zip(accumulate([0, *lengths[:-1]]), curves, strict=True))
+        )
 
 
 class Repeat(Schedule):
@@ -99,7 +105,7 @@ class Repeat(Schedule):
         peak_decay: Each cycle's peak is this share of the one before.
         cycles: How many there are before the end value is held. By default there is no limit.
         warmup: How long the rise to the peak takes: 500, "500 steps", "2ep" or "5%".
-        warmup_shape: "linear", "constant", "cosine" or "exponential".
+        warmup_shape: "linear", "constant", "cosine", "exponential" or "log".
         start_factor: Where the warmup starts, as a share of the peak.
         start_value: Where the warmup starts, as an absolute value.
         length: When the schedule ends and holds its value, warmup included. By default it fills the run.
@@ -188,7 +194,7 @@ class Noisy(Schedule):
         since: Where the noise starts.
         until: Where the noise stops.
         warmup: How long the rise to the peak takes: 500, "500 steps", "2ep" or "5%".
-        warmup_shape: "linear", "constant", "cosine" or "exponential".
+        warmup_shape: "linear", "constant", "cosine", "exponential" or "log".
         start_factor: Where the warmup starts, as a share of the peak.
         start_value: Where the warmup starts, as an absolute value.
         length: When the schedule ends and holds its value, warmup included. By default it fills the run.

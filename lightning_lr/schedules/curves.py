@@ -5,8 +5,9 @@ import heapq
 import math
 from collections.abc import Callable, Iterator, Sequence
 from enum import IntEnum
+from functools import partial
 from itertools import takewhile
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 Shape = Callable[[float], float]
 """How much of the way has been gone, for a share of the time. Both run from 0 to 1."""
@@ -26,6 +27,10 @@ def flat(x: float) -> float:
 
 def polynomial(power: float, x: float) -> float:
     return 1.0 - math.pow(1.0 - x, power)
+
+
+def logarithmic(length: float, x: float) -> float:
+    return min(math.log1p(x * length) / math.log(max(length, 2)), 1.0)
 
 
 SHAPES: dict[str, Shape] = {"linear": linear, "cosine": cosine, "constant": flat, "1-sqrt": math.sqrt}
@@ -61,6 +66,11 @@ class Curve:
     length: float | None = None  # From here on the value is held. None: it has no end.
     warmup: float = 0
     in_peak = InPeak.PROPORTIONAL
+    sets_other_keys = False
+
+    def other_keys(self, tick: float) -> list[dict[str, Any]]:
+        """For each group, what is set beside the value, such as one-cycle's momentum."""
+        raise NotImplementedError
 
     def at(self, tick: float, peak: float) -> float:
         raise NotImplementedError
@@ -148,7 +158,7 @@ class GeometricRamp(Ramp):
 def ramp(start: Level, end: Level, length: float, shape: str, name: str | None = None) -> Ramp:
     if shape == "exponential":
         return GeometricRamp(start, end, length, name or shape)
-    return Ramp(start, end, length, SHAPES[shape], name or shape)
+    return Ramp(start, end, length, partial(logarithmic, length) if shape == "log" else SHAPES[shape], name or shape)
 
 
 class Formula(Curve):

@@ -1,16 +1,15 @@
 """Schedules that hold the peak or fall from it once. `x` is the share of the decay gone by."""
 
-import math
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
-from lightning_lr.schedules import checks, functions
+from lightning_lr.schedules import checks, endless, functions
 from lightning_lr.schedules.base import Decay, Schedule, check_geometric, users_curve
 from lightning_lr.schedules.choices import DecayShape, WarmupShape
 from lightning_lr.schedules.curves import (
     PEAK,
     Curve,
-    Formula,
     Hold,
     Ramp,
     Segments,
@@ -18,7 +17,6 @@ from lightning_lr.schedules.curves import (
     ramp,
 )
 from lightning_lr.schedules.lengths import WHOLE_RUN, Length, exceeds, normalize
-from lightning_lr.schedules.periods import Period, period_of
 from lightning_lr.schedules.run import Span
 
 
@@ -30,7 +28,7 @@ class Constant(Schedule):
 
     Args:
         warmup: How long the rise to the peak takes: 500, "500 steps", "2ep" or "5%".
-        warmup_shape: "linear", "constant", "cosine" or "exponential".
+        warmup_shape: "linear", "constant", "cosine", "exponential" or "log".
         start_factor: Where the warmup starts, as a share of the peak.
         start_value: Where the warmup starts, as an absolute value.
         length: When the schedule ends and holds its value, warmup included. By default it fills the run.
@@ -51,7 +49,7 @@ class Linear(Decay):
         end_factor: Where it ends, as a share of the peak.
         end_value: Where it ends, as an absolute value.
         warmup: How long the rise to the peak takes: 500, "500 steps", "2ep" or "5%".
-        warmup_shape: "linear", "constant", "cosine" or "exponential".
+        warmup_shape: "linear", "constant", "cosine", "exponential" or "log".
         start_factor: Where the warmup starts, as a share of the peak.
         start_value: Where the warmup starts, as an absolute value.
     """
@@ -71,7 +69,7 @@ class Cosine(Decay):
         end_factor: Where it ends, as a share of the peak.
         end_value: Where it ends, as an absolute value.
         warmup: How long the rise to the peak takes: 500, "500 steps", "2ep" or "5%".
-        warmup_shape: "linear", "constant", "cosine" or "exponential".
+        warmup_shape: "linear", "constant", "cosine", "exponential" or "log".
         start_factor: Where the warmup starts, as a share of the peak.
         start_value: Where the warmup starts, as an absolute value.
     """
@@ -92,7 +90,7 @@ class Polynomial(Decay):
         end_factor: Where it ends, as a share of the peak.
         end_value: Where it ends, as an absolute value.
         warmup: How long the rise to the peak takes: 500, "500 steps", "2ep" or "5%".
-        warmup_shape: "linear", "constant", "cosine" or "exponential".
+        warmup_shape: "linear", "constant", "cosine", "exponential" or "log".
         start_factor: Where the warmup starts, as a share of the peak.
         start_value: Where the warmup starts, as an absolute value.
     """
@@ -137,7 +135,7 @@ class WSD(Decay):
         end_factor: Where it ends, as a share of the peak.
         end_value: Where it ends, as an absolute value.
         warmup: How long the rise to the peak takes: 500, "500 steps", "2ep" or "5%".
-        warmup_shape: "linear", "constant", "cosine" or "exponential".
+        warmup_shape: "linear", "constant", "cosine", "exponential" or "log".
         start_factor: Where the warmup starts, as a share of the peak.
         start_value: Where the warmup starts, as an absolute value.
     """
@@ -181,123 +179,6 @@ class WSD(Decay):
         return Segments([(0, Hold(PEAK, "stable")), (available - decay.length, decay)])
 
 
-class Exponential(Schedule):
-    """A smooth fall: `gamma ** (t / every)`, with `t` counted from the end of the warmup.
-
-    >>> Exponential(0.25, every=2).values(4)
-    [1.0, 0.5, 0.25, 0.125]
-
-    Args:
-        gamma: The factor that applies over each period.
-        every: The length of that period.
-        warmup: How long the rise to the peak takes: 500, "500 steps", "2ep" or "5%".
-        warmup_shape: "linear", "constant", "cosine" or "exponential".
-        start_factor: Where the warmup starts, as a share of the peak.
-        start_value: Where the warmup starts, as an absolute value.
-        length: When the schedule ends and holds its value, warmup included. By default it fills the run.
-    """
-
-    def __init__(
-        self,
-        gamma: float,
-        every: Length = 1,
-        *,
-        warmup: Length = 0,
-        warmup_shape: WarmupShape = "linear",
-        start_factor: float = 0.0,
-        start_value: float | None = None,
-        length: Length | None = None,
-    ) -> None:
-        super().__init__(
-            warmup=warmup, warmup_shape=warmup_shape, start_factor=start_factor, start_value=start_value, length=length
-        )
-        self.gamma = checks.number("gamma", gamma, above=0)
-        self.every = normalize("every", every, positive=True)
-
-    def _body(self, span: Span, warmup: float) -> Curve:
-        return Formula(partial(geometric, self.gamma, period_of(span, self.every)), "exponential")
-
-
-def geometric(gamma: float, every: Period, tick: float) -> float:
-    return math.pow(gamma, every.count(tick))
-
-
-class InversePower(Schedule):
-    """A fall with no end: `(1 + t / timescale) ** -power`, with `t` counted from the end of the warmup.
-
-    >>> InversePower(1, timescale=1).values(2)
-    [1.0, 0.5]
-
-    Args:
-        power: 1 is inverse time; 0.5 is the inverse square root.
-        timescale: By default the warmup's length, and 1 where there is no warmup.
-        warmup: How long the rise to the peak takes: 500, "500 steps", "2ep" or "5%".
-        warmup_shape: "linear", "constant", "cosine" or "exponential".
-        start_factor: Where the warmup starts, as a share of the peak.
-        start_value: Where the warmup starts, as an absolute value.
-        length: When the schedule ends and holds its value, warmup included. By default it fills the run.
-    """
-
-    def __init__(
-        self,
-        power: float,
-        timescale: Length | None = None,
-        *,
-        warmup: Length = 0,
-        warmup_shape: WarmupShape = "linear",
-        start_factor: float = 0.0,
-        start_value: float | None = None,
-        length: Length | None = None,
-    ) -> None:
-        super().__init__(
-            warmup=warmup, warmup_shape=warmup_shape, start_factor=start_factor, start_value=start_value, length=length
-        )
-        self.power = checks.number("power", power, above=0)
-        self.timescale = None if timescale is None else normalize("timescale", timescale, positive=True)
-
-    def _body(self, span: Span, warmup: float) -> Curve:
-        timescale = Period(max(warmup, 1)) if self.timescale is None else period_of(span, self.timescale)
-        return Formula(partial(self._fall, timescale), "inverse power")
-
-    def _fall(self, timescale: Period, tick: float) -> float:
-        return math.pow(1 + timescale.count(tick), -self.power)
-
-
-class InverseSqrt(Schedule):
-    """`InversePower` with a power of 0.5. With a warmup `W` it is the Noam schedule, `sqrt(W / step)`.
-
-    >>> InverseSqrt(warmup=1).values(5)[-1]
-    0.5
-
-    Args:
-        timescale: By default the warmup's length, and 1 where there is no warmup.
-        warmup: How long the rise to the peak takes: 500, "500 steps", "2ep" or "5%".
-        warmup_shape: "linear", "constant", "cosine" or "exponential".
-        start_factor: Where the warmup starts, as a share of the peak.
-        start_value: Where the warmup starts, as an absolute value.
-        length: When the schedule ends and holds its value, warmup included. By default it fills the run.
-    """
-
-    def __init__(
-        self,
-        timescale: Length | None = None,
-        *,
-        warmup: Length = 0,
-        warmup_shape: WarmupShape = "linear",
-        start_factor: float = 0.0,
-        start_value: float | None = None,
-        length: Length | None = None,
-    ) -> None:
-        super().__init__(
-            warmup=warmup, warmup_shape=warmup_shape, start_factor=start_factor, start_value=start_value, length=length
-        )
-        self._general = InversePower(0.5, timescale)
-        self.timescale = self._general.timescale
-
-    def _body(self, span: Span, warmup: float) -> Curve:
-        return self._general._body(span, warmup)
-
-
 class Function(Schedule):
     """Your own function, called as `Schedule.factor` is.
 
@@ -305,9 +186,9 @@ class Function(Schedule):
     [1.0, 0.5]
 
     Args:
-        function: Takes the step and the total, and returns a share of the peak.
+        function: Takes the step and the total, or just the step, and returns a share of the peak.
         warmup: How long the rise to the peak takes: 500, "500 steps", "2ep" or "5%".
-        warmup_shape: "linear", "constant", "cosine" or "exponential".
+        warmup_shape: "linear", "constant", "cosine", "exponential" or "log".
         start_factor: Where the warmup starts, as a share of the peak.
         start_value: Where the warmup starts, as an absolute value.
         length: When the schedule ends and holds its value, warmup included. By default it fills the run.
@@ -331,4 +212,11 @@ class Function(Schedule):
         self.function = functions.remember(function)
 
     def _body(self, span: Span, warmup: float) -> Curve:
-        return users_curve(self.function, span, "function")
+        return users_curve(functions.with_total(self.function), span, "function")
+
+
+def __getattr__(name: str) -> Any:
+    """Pickles name these classes by the module that they were released in."""
+    if name not in ("Exponential", "InversePower", "InverseSqrt"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(endless, name)

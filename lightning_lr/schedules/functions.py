@@ -7,6 +7,7 @@ in a module instead would let a checkpoint choose the code that runs.
 import contextlib
 import functools
 import hashlib
+import inspect
 import re
 import types
 import weakref
@@ -45,6 +46,26 @@ def name_of(function: Callable[..., Any]) -> str:
     return f"{path_of(function)}#{digest.hexdigest()}"
 
 
+def accepts(function: Callable[..., Any], count: int) -> bool:
+    """Whether it can be called with that many arguments, as far as its signature tells."""
+    try:
+        inspect.signature(function).bind(*range(count))
+    except TypeError:
+        return False
+    except ValueError:  # It has none.
+        pass
+    return True
+
+
+def with_total(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A function of the step and the total, from one that may take just the step."""
+    return function if accepts(function, 2) else functools.partial(_without_total, function)
+
+
+def _without_total(function: Callable[[int], float], step: int, total: object) -> float:
+    return function(step)
+
+
 def _without_addresses(thing: object) -> str:
     return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(thing))
 
@@ -69,7 +90,7 @@ class Absent:
                 "process, for example by passing it to load_from_checkpoint. For spawned processes, define "
                 "it with def at the top of a module."
             )
-        return float(functions[0](*args))
+        return float(with_total(functions[0])(*args) if len(args) == 2 else functions[0](*args))
 
 
 def _contents(function: Callable[..., Any]) -> object:

@@ -9,7 +9,8 @@ from lightning_lr.schedules.choices import OneCycleShape, WarmupShape
 from lightning_lr.schedules.combinations import Repeat
 from lightning_lr.schedules.curves import PEAK, Curve, Factor, Level, Scaled, Segments, ramp
 from lightning_lr.schedules.cycles import Cycles
-from lightning_lr.schedules.decays import Cosine, geometric
+from lightning_lr.schedules.decays import Cosine
+from lightning_lr.schedules.endless import geometric
 from lightning_lr.schedules.lengths import WHOLE_RUN, Length, normalize
 from lightning_lr.schedules.periods import Period, UnevenPeriod, period_of
 from lightning_lr.schedules.run import Span
@@ -32,7 +33,7 @@ class CosineRestarts(Schedule):
         end_factor: Where each cycle ends, as a share of its peak.
         end_value: Where each cycle ends, as an absolute value.
         warmup: How long the rise to the peak takes: 500, "500 steps", "2ep" or "5%".
-        warmup_shape: "linear", "constant", "cosine" or "exponential".
+        warmup_shape: "linear", "constant", "cosine", "exponential" or "log".
         start_factor: Where the warmup starts, as a share of the peak.
         start_value: Where the warmup starts, as an absolute value.
         length: When the schedule ends and holds its value, warmup included. By default it fills the run.
@@ -85,7 +86,7 @@ class OneCycle(Decay):
         end_value: Where it ends, as an absolute value.
         length: When the schedule ends and holds its value, warmup included. By default it fills the run.
         warmup: How long the rise to the peak takes: 500, "500 steps", "2ep" or "5%".
-        warmup_shape: "linear", "constant", "cosine" or "exponential".
+        warmup_shape: "linear", "constant", "cosine", "exponential" or "log".
         start_factor: Where the warmup starts, as a share of the peak.
         start_value: Where the warmup starts, as an absolute value.
     """
@@ -142,7 +143,7 @@ class Cyclic(Schedule):
         peak_decay: Each triangle's height is this share of the one before.
         gamma: The height also shrinks by this factor at every step.
         warmup: How long the rise to the peak takes: 500, "500 steps", "2ep" or "5%".
-        warmup_shape: "linear", "constant", "cosine" or "exponential".
+        warmup_shape: "linear", "constant", "cosine", "exponential" or "log".
         start_factor: Where the warmup starts, as a share of the peak.
         start_value: Where the warmup starts, as an absolute value.
         length: When the schedule ends and holds its value, warmup included. By default it fills the run.

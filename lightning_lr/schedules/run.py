@@ -4,10 +4,11 @@ import bisect
 import contextlib
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
 
 from lightning_lr.schedules.lengths import WHOLE_RUN, Length, parse
 
@@ -99,6 +100,14 @@ class Run:
         return [first for first, _ in self.epoch_sizes], [0, *accumulate(lengths)]
 
 
+class GroupSettings(NamedTuple):
+    """A parameter group, for a schedule that needs more of it than the peak."""
+
+    optimizer: int
+    peak: float
+    settings: Mapping[str, Any]
+
+
 @dataclass(frozen=True)
 class Span:
     """The part of a run that one schedule fills.
@@ -114,6 +123,7 @@ class Span:
     warmup: float | None = None
     first_peak: float = 1.0
     warnings: list[str] = field(default_factory=list)
+    groups: tuple[GroupSettings, ...] = ()
 
     @classmethod
     def of(cls, run: Run, first_peak: float = 1.0, warmup: float | None = None) -> "Span":

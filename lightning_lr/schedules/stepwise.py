@@ -7,7 +7,8 @@ from itertools import pairwise
 from typing import Any
 
 from lightning_lr.schedules import checks
-from lightning_lr.schedules.base import Schedule
+from lightning_lr.schedules.base import Schedule, factor_or_value, level
+from lightning_lr.schedules.bounds import floored
 from lightning_lr.schedules.choices import PiecewiseShape, WarmupShape
 from lightning_lr.schedules.curves import SHAPES, Curve, Formula, Hold, Level, Ramp, Segments
 from lightning_lr.schedules.lengths import Length, check_ascending, normalize
@@ -25,10 +26,12 @@ class Step(Schedule):
         gamma: The factor of each stair.
         every: The length of each stair. It must be given.
         warmup: How long the rise to the peak takes: 500, "500 steps", "2ep" or "5%".
-        warmup_shape: "linear", "constant", "cosine" or "exponential".
+        warmup_shape: "linear", "constant", "cosine", "exponential" or "log".
         start_factor: Where the warmup starts, as a share of the peak.
         start_value: Where the warmup starts, as an absolute value.
         length: When the schedule ends and holds its value, warmup included. By default it fills the run.
+        min_factor: It falls no lower than this share of the peak.
+        min_value: It falls no lower than this absolute value.
     """
 
     def __init__(
@@ -41,17 +44,20 @@ class Step(Schedule):
         start_factor: float = 0.0,
         start_value: float | None = None,
         length: Length | None = None,
+        min_factor: float = 0.0,
+        min_value: float | None = None,
     ) -> None:
         super().__init__(
             warmup=warmup, warmup_shape=warmup_shape, start_factor=start_factor, start_value=start_value, length=length
         )
+        self.min_factor, self.min_value = factor_or_value("min", min_factor, min_value)
         self.gamma = checks.number("gamma", gamma, above=0)
         self.every = normalize("every", every, positive=True)
 
     def _body(self, span: Span, warmup: float) -> Curve:
         every = period_of(span, self.every)
         span.warn_if_beyond_end(f"The first stair (every={self.every!r})", every.ticks(every.size) + 1)
-        return Formula(partial(self._stair, every), "stairs")
+        return floored(Formula(partial(self._stair, every), "stairs"), level(self.min_factor, self.min_value))
 
     def _stair(self, every: Period, tick: float) -> float:
         return math.pow(self.gamma, math.floor(every.count(tick)))
@@ -67,7 +73,7 @@ class MultiStep(Schedule):
         milestones: In ascending order, counted from step 0. One given twice applies twice.
         gamma: The factor at each milestone.
         warmup: How long the rise to the peak takes: 500, "500 steps", "2ep" or "5%".
-        warmup_shape: "linear", "constant", "cosine" or "exponential".
+        warmup_shape: "linear", "constant", "cosine", "exponential" or "log".
         start_factor: Where the warmup starts, as a share of the peak.
         start_value: Where the warmup starts, as an absolute value.
         length: When the schedule ends and holds its value, warmup included. By default it fills the run.
@@ -113,7 +119,7 @@ class Piecewise(Schedule):
         points: Shares of the peak by position, in ascending order and counted from step 0.
         shape: Between points: "linear", "cosine", or "constant" to hold each value until the next.
         warmup: How long the rise to the peak takes: 500, "500 steps", "2ep" or "5%".
-        warmup_shape: "linear", "constant", "cosine" or "exponential".
+        warmup_shape: "linear", "constant", "cosine", "exponential" or "log".
         start_factor: Where the warmup starts, as a share of the peak.
         start_value: Where the warmup starts, as an absolute value.
         length: When the schedule ends and holds its value, warmup included. By default it fills the run.

@@ -4,7 +4,7 @@ import abc
 import functools
 import inspect
 import numbers
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, SupportsIndex, TypeVar
 
 from lightning_lr.schedules.checks import brief, check_size, suggestion
@@ -42,6 +42,10 @@ def _parameters(cls: type) -> dict[str, tuple[inspect.Parameter, type]]:
     return found
 
 
+def _has_own_default(parameter: inspect.Parameter, owner: type) -> bool:
+    return _is_ours(owner) and parameter.default is not parameter.empty
+
+
 class _ValueType(abc.ABCMeta):
     @property
     def __signature__(cls) -> inspect.Signature:
@@ -54,6 +58,12 @@ class _ValueType(abc.ABCMeta):
                 f"{cls.__name__} has no argument {brief(unknown[0])}.{suggestion(unknown[0], parameters)} "
                 f"It takes: {', '.join(parameters)}."
             )
+        # A config says null for a default. A user's own class may have a meaning for None.
+        kwargs = {
+            name: given
+            for name, given in kwargs.items()
+            if given is not None or not _has_own_default(*parameters[name])
+        }
         value = super().__call__(*args, **kwargs)
         given = dict(zip(parameters, args, strict=False)) | kwargs
         arguments = {}
@@ -97,7 +107,7 @@ class Value(metaclass=_ValueType):
 
     def __repr__(self) -> str:
         arguments = ", ".join(f"{name}={_source(value)}" for name, value in self._arguments.items())
-        return f"{type(self).__name__}({arguments})"
+        return f"{type(self).__name__.lstrip('_')}({arguments})"
 
     def __copy__(self: V) -> V:
         return self
@@ -114,13 +124,14 @@ class Value(metaclass=_ValueType):
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values, laid out as in a LightningCLI config."""
-        arguments = {name: _plain(value) for name, value in self._arguments.items()}
+        arguments = {name: plain(value) for name, value in self._arguments.items()}
         return {"class_path": _class_path(type(self)), "init_args": arguments}
 
     @classmethod
     def from_dict(cls: type[V], form: Mapping[str, Any]) -> V:
         """Rebuild from `to_dict()`. It imports nothing and builds only subclasses that are already defined."""
         check_form(form)
+        form = _from_hydra(form)
         if not is_form(form):
             raise ValueError(f"{brief(form)} is not the dict form of a {cls.__name__}: it needs a 'class_path'.")
         built: V = _build(form, cls)
@@ -131,7 +142,7 @@ def as_value(cls: type[V], given: Any) -> V | None:
     """An optional argument of that class, from itself or its dict form."""
     if given is None or isinstance(given, cls):
         return given
-    if is_form(given):
+    if is_form(given) or is_hydra_node(given):
         return cls.from_dict(given)
     raise TypeError(f"{cls.__name__.lower()}={brief(given)} is not valid: give {cls.__name__}(...) or None.")
 
@@ -165,12 +176,25 @@ def describe_form(form: Any) -> str:
     """The repr of what a dict form stands for, without building it."""
     if is_form(form):
         arguments = (f"{name}={describe_form(value)}" for name, value in form.get("init_args", {}).items())
-        return f"{form['class_path'].rpartition('.')[2]}({', '.join(arguments)})"
+        return f"{form['class_path'].rpartition('.')[2].lstrip('_')}({', '.join(arguments)})"
     return f"[{', '.join(map(describe_form, form))}]" if isinstance(form, list) else repr(form)
 
 
 def is_form(item: object) -> bool:
     return isinstance(item, Mapping) and "class_path" in item
+
+
+def is_hydra_node(item: object) -> bool:
+    return isinstance(item, Mapping) and "_target_" in item
+
+
+def _from_hydra(item: Any) -> Any:
+    if is_hydra_node(item):
+        if item.get("_partial_"):
+            raise ValueError(f"{item['_target_']} is a _partial_ node: pass it through hydra.utils.instantiate first.")
+        arguments = {name: _from_hydra(inner) for name, inner in item.items() if not name.startswith("_")}
+        return {"class_path": item["_target_"], "init_args": arguments}
+    return list(map(_from_hydra, item)) if isinstance(item, Sequence) and not isinstance(item, str | bytes) else item
 
 
 def _build(item: Any, root: type[Value]) -> Any:
@@ -220,7 +244,7 @@ def _values_in(item: object) -> Iterator[Value]:
             yield from _values_in(inner)
 
 
-def _plain(item: Any) -> Any:
+def plain(item: Any) -> Any:
     if isinstance(item, Value):
         return item.to_dict()
     if item is None or type(item) in (bool, int, float, str):
@@ -228,13 +252,13 @@ def _plain(item: Any) -> Any:
     if isinstance(item, numbers.Real):
         return int(item) if isinstance(item, numbers.Integral) else float(item)
     if isinstance(item, Mapping):
-        return {_plain(key): _plain(inner) for key, inner in item.items()}
-    if isinstance(item, list | tuple):
-        return [_plain(inner) for inner in item]
-    return _plain(item.tolist()) if hasattr(item, "tolist") else name_of(item)
+        return {plain(key): plain(inner) for key, inner in item.items()}
+    if isinstance(item, Sequence) and not isinstance(item, str | bytes):
+        return [plain(inner) for inner in item]
+    return plain(item.tolist()) if hasattr(item, "tolist") else name_of(item)
 
 
 def _source(item: Any) -> str:
     if isinstance(item, list | tuple):
         return f"[{', '.join(map(_source, item))}]"
-    return repr(item) if isinstance(item, Value) else repr(_plain(item))
+    return repr(item) if isinstance(item, Value) else repr(plain(item))

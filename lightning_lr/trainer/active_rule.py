@@ -68,6 +68,8 @@ class ActiveRule:
             earlier.state.progress = progress
             if branch:  # Before the plans are compared, since the new one must not move where it starts.
                 branch.begin(earlier.state, earlier.values, "at the resume")
+        if rule.peak is not None:
+            claim.binding.set_highest_peak(rule.peak, late)
         lost = [group.description for group in given_up if group.was_in(earlier)]
         self.engine = Engine(plan, claim.binding, progress, earlier, rule.on_change, rule.new_group_warmup, late, lost)
         if branch and earlier is None:
@@ -90,6 +92,8 @@ class ActiveRule:
             self._warn(self.engine.change_of_plan)
         with converting_to_steps(f"new_group_warmup={warmup!r}"):
             controller.baseline.span.ticks(warmup)
+        if self.rule.peak is not None and describe.ignores_peaks(controller):
+            self._warn(f"peak= has no effect, since {controller.plan.schedule!r} has absolute rates: change those.")
         for warning in describe.plan_warnings(controller):
             self._warn.about_length(warning)
         if not self.handed_to_swa and (idle := describe.foreseen_idle_epoch(controller)):

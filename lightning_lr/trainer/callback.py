@@ -1,7 +1,6 @@
 """`ScheduleCallback`: one rule's options. It forwards Lightning's hooks to the coordinator of the fit."""
 
 import functools
-from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +8,6 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_lr.compat.base import DropIn
 from lightning_lr.compat.paddle import LearningRateDecay
 from lightning_lr.control.cooldown import Cooldown
 from lightning_lr.control.history import Event
@@ -21,7 +19,7 @@ from lightning_lr.schedules.lengths import Length
 from lightning_lr.trainer import checkpoint, other_callbacks
 from lightning_lr.trainer.claims import Origin, Request
 from lightning_lr.trainer.coordinator import Coordinator
-from lightning_lr.trainer.rule import Rule, given_options
+from lightning_lr.trainer.rule import Rule, SchedulerFactory, given_options
 
 if TYPE_CHECKING:
 
@@ -36,11 +34,11 @@ class ScheduleCallback(EitherCallback):
     """Sets one hyperparameter, by default the rate, for every update of a run.
 
     Args:
-        schedule: The curve, or a function that builds a drop-in scheduler from an optimizer.
+        schedule: The curve, or a function that builds any scheduler from an optimizer.
         plateau: Cuts the value when a metric stops improving.
         cooldown: Ends the run with a fall from the value in use.
-        interval: "step", or "epoch" to hold the value through each epoch. Unset, it is "step" unless a
-            drop-in class decides it.
+        interval: "step", or "epoch" to hold the value through each epoch. Unset, it is "step" unless the
+            scheduler decides it.
         optimizer: The index of the optimizer to schedule. By default all.
         groups: The parameter groups to schedule, by name or index. By default all.
         hyperparameter: Any numeric key of a group, such as "weight_decay", "momentum" or "betas.1".
@@ -49,13 +47,15 @@ class ScheduleCallback(EitherCallback):
         on_change: On resuming under another plan: "follow" the new one, "smooth" the way to it, or "keep"
             the saved one.
         log: Whether the value goes to the loggers, the progress bar and callback_metrics.
+        peak: The peak of the highest group, in place of the optimizer's own. The others keep their ratio to it.
+        replace_scheduler: Drop the scheduler that the module returns for the optimizer, instead of refusing it.
     """
 
     state_key = checkpoint.KEY_PREFIX  # Not a property, because Lightning reads it for every hook of every step.
 
     def __init__(
         self,
-        schedule: Schedule | LearningRateDecay | Callable[[Optimizer], DropIn] | None = None,
+        schedule: Schedule | LearningRateDecay | SchedulerFactory | None = None,
         *,
         plateau: Plateau | None = None,
         cooldown: Cooldown | None = None,
@@ -67,6 +67,8 @@ class ScheduleCallback(EitherCallback):
         total_steps: int | float | None = None,
         on_change: OnChange = "follow",
         log: bool = True,
+        peak: float | None = None,
+        replace_scheduler: bool = False,
     ) -> None:
         options = given_options(
             schedule=schedule,
@@ -80,6 +82,8 @@ class ScheduleCallback(EitherCallback):
             total_steps=total_steps,
             on_change=on_change,
             log=log,
+            peak=peak,
+            replace_scheduler=replace_scheduler,
         )
         self._request = Request(Rule.of(options), options)
         self.state_key = self._rule.state_key(self._rule.optimizer)
@@ -228,5 +232,6 @@ class FromFlags(ScheduleCallback):
     """A class of its own, so that Lightning does not drop it when `configure_callbacks` returns a rule."""
 
     def __init__(self, **given: Any) -> None:
+        given.setdefault("replace_scheduler", "schedule" in given)
         super().__init__(**given)
         self._request = replace(self._request, origin="flags")

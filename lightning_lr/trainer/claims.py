@@ -8,7 +8,7 @@ from lightning.pytorch import Callback, Trainer
 from torch.optim import Optimizer
 
 from lightning_lr.optim.binding import Binding, group_labels
-from lightning_lr.trainer import other_callbacks
+from lightning_lr.trainer import other_callbacks, stock_schedulers
 from lightning_lr.trainer.messages import say
 from lightning_lr.trainer.rule import Rule
 
@@ -45,6 +45,9 @@ def grant(trainer: Trainer) -> list[Claim]:
         if request.optimizer is not None:
             number = other_callbacks.index_of(trainer, request.optimizer)
             named = number if len(trainer.optimizers) > 1 else None
+        if rule.sets_rate:
+            chosen = trainer.optimizers if number is None else trainer.optimizers[number : number + 1]
+            stock_schedulers.refuse_or_replace(trainer, chosen, rule.replace_scheduler)
         is_ramped = partial(other_callbacks.is_ramped_backbone, trainer)
         binding = Binding(trainer.optimizers, rule.hyperparameter, number, rule.groups, is_ramped)
         key = callback.state_key if request.optimizer is None else rule.state_key(named)
@@ -70,7 +73,8 @@ def _with_flags_merged(requests: list[tuple[Callback, Request]]) -> list[tuple[C
     overruled = [own for _, own in requests if flags and own is not flags and own.rule.overlaps(flags.rule)]
     if flags is None or not overruled:
         return [(callback, request, request.rule) for callback, request in requests]
-    say(f"The command line wins over the module's own {', '.join(flags.options)}.")
+    parts = [name for name in flags.options if name != "replace_scheduler"]
+    say(f"The command line wins over the module's own {', '.join(parts)}.")
     return [
         (callback, own, Rule.of(own.options | flags.options) if own in overruled else own.rule)
         for callback, own in requests
@@ -95,8 +99,6 @@ def _check(trainer: Trainer, rule: Rule, binding: Binding) -> None:
     optimizers = [binding.optimizers[number] for number in binding.chosen]
     if rule.cooldown is not None and rule.cooldown.when == "plateau" and rule.plateau is None:
         raise ValueError('Cooldown(when="plateau") starts in place of a cut: pass plateau=Plateau(...) too.')
-    if rule.sets_rate:
-        other_callbacks.refuse_other_schedulers(trainer, optimizers)
     if not any(optimizer.param_groups for optimizer in optimizers):
         raise ValueError("ScheduleCallback has nothing to schedule: return an optimizer from configure_optimizers.")
     # A group that is not there may yet be added, but only if some parameter is left to put into it.

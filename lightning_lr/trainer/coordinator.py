@@ -7,11 +7,11 @@ from lightning.pytorch import Callback, Trainer
 from torch.optim import Optimizer
 
 from lightning_lr.control.history import Event
-from lightning_lr.trainer import checkpoint, internals
+from lightning_lr.trainer import checkpoint, hyperparameters, internals, stock_schedulers
 from lightning_lr.trainer.claims import Claim
 from lightning_lr.trainer.fit import Fit
 from lightning_lr.trainer.launch import Launch
-from lightning_lr.trainer.messages import Warner
+from lightning_lr.trainer.messages import Warner, announce
 from lightning_lr.trainer.workarounds import finished_epoch, late_groups, repeated_batch
 
 _ON_THE_TRAINER = "_lightning_lr"
@@ -30,6 +30,7 @@ class Coordinator:
         )
         self._warn = Warner(self._trainer)
         self._launch: Launch | None = None
+        self._saved_schedulers: list[Any] = []
         self._reloaded = False
         self.fit: Fit | None = None
 
@@ -58,7 +59,7 @@ class Coordinator:
             self._reloaded = self.fit is not None
         elif self.claims:
             return  # A test after the fit leaves its states alone.
-        self._states = checkpoint.states_in(loaded)
+        self._states, self._saved_schedulers = checkpoint.states_in(loaded), loaded.get("lr_schedulers") or []
 
     def load_state(self, key: str, state: dict[str, Any]) -> None:
         if key not in self._states or self._trainer is not None:  # Testing a checkpoint needs no readable state.
@@ -84,12 +85,17 @@ class Coordinator:
         internals.probe(*self._trainer.callbacks)  # Some are complete only now.
         launch = self.bind(callback)
         launch.settle_peaks(bool(self._states), self._warn)
-        return Fit(self._trainer, launch, self._states, self._warn)
+        fit = Fit(self._trainer, launch, self._states, self._warn)
+        for rule in fit.rules:
+            if rule.saved is None and rule.rule.sets_rate and launch.resumed:
+                announce(stock_schedulers.take_over_plateau(rule.engine, self._saved_schedulers))
+        return fit
 
     def start(self, callback: Callback) -> None:
         if self.fit is None:
             self.fit = self.plan(callback)
             self.fit.start()
+            hyperparameters.log_plans(self._trainer, self.fit.rules)
             repeated_batch.count_it(self._trainer)
             finished_epoch.move_on(self._trainer, self.fit.resumes_between_epochs)
 

@@ -3,7 +3,10 @@
 import math
 from dataclasses import replace
 
+from lightning.pytorch import Trainer
+
 from lightning_lr.control.controller import Controller
+from lightning_lr.trainer import other_callbacks
 from lightning_lr.trainer.active_rule import ActiveRule
 from lightning_lr.trainer.messages import Warner
 
@@ -47,6 +50,26 @@ def _values_near(controller: Controller, shift: int) -> list[float]:
         )
     except Exception:  # A user's function need not work beyond the last step.
         return controller.values()
+
+
+class FrozenParameters:
+    """Those that no optimizer holds when training starts. Unfreezing one does not make it train."""
+
+    def __init__(self, trainer: Trainer, warn: Warner) -> None:
+        self._trainer, self._warn = trainer, warn
+        named = trainer.lightning_module.named_parameters() if other_callbacks.groups_may_join(trainer) else ()
+        held = other_callbacks.held_parameters(trainer)
+        self._frozen = {name: each for name, each in named if not each.requires_grad and id(each) not in held}
+
+    def check(self) -> None:
+        thawed = {name: self._frozen.pop(name) for name, each in list(self._frozen.items()) if each.grad is not None}
+        held = other_callbacks.held_parameters(self._trainer) if thawed else set()
+        if left_out := [name for name, each in thawed.items() if id(each) not in held]:
+            self._warn(
+                f"The parameter {left_out[0]} was unfrozen, but no optimizer holds it, so it does not train. Add it "
+                "with add_param_group, or build the optimizer with param_groups(..., include_frozen=True).",
+                topic="unfrozen",
+            )
 
 
 def check_end_of_fit(rules: list[ActiveRule], warn: Warner) -> None:

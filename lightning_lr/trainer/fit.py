@@ -18,6 +18,8 @@ from lightning_lr.trainer.run_length import RunLength
 from lightning_lr.trainer.tracker import EpochEnd, LoopTracker, Phase, Position
 from lightning_lr.trainer.workarounds import epoch_counters, late_groups, lost_validation, skipped_epoch_start
 
+_LOOK_AT_FROZEN_EVERY = 50  # Batches.
+
 
 class Fit:
     """The next values are written as soon as a batch ends, so whoever reads the optimizer in between sees them."""
@@ -39,6 +41,7 @@ class Fit:
             ActiveRule(trainer, claim, self.tracker, self.run_length, own, late, self._given_up, warn)
             for claim, own in zip(launch.claims, found, strict=True)
         ]
+        self._frozen = diagnostics.FrozenParameters(trainer, warn)
         self._log = RateLog(trainer, [rule.engine for rule in self.rules if rule.rule.log], launch.counts, warn)
 
     def _first_position(self) -> Position:
@@ -139,6 +142,8 @@ class Fit:
     def on_progress(self, before: Position, epoch_end: EpochEnd | None) -> None:
         for rule in self.rules:
             rule.advance(before.progress)
+        if epoch_end is not None or before.batches % _LOOK_AT_FROZEN_EVERY == 0:
+            self._frozen.check()
         if epoch_end is not None:
             self._compare_epoch_with_plan(internals.batches_in_epoch(self._trainer), epoch_end)
 

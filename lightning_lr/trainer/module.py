@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 from lightning.pytorch import LightningModule, Trainer
 from torch.optim import Optimizer
 
-from lightning_lr.compat.base import DropIn
 from lightning_lr.compat.paddle import LearningRateDecay
 from lightning_lr.control.cooldown import Cooldown
 from lightning_lr.control.plateau import Plateau
@@ -16,11 +15,12 @@ from lightning_lr.schedules import checks
 from lightning_lr.schedules.base import Schedule
 from lightning_lr.schedules.choices import Interval, OnChange
 from lightning_lr.schedules.lengths import Length
-from lightning_lr.schedules.value import Value, is_form
+from lightning_lr.schedules.value import Value
 from lightning_lr.trainer import internals, other_callbacks
 from lightning_lr.trainer.callback import ScheduleCallback
 from lightning_lr.trainer.claims import requests_in
 from lightning_lr.trainer.coordinator import Coordinator
+from lightning_lr.trainer.rule import SchedulerFactory
 
 AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
 
@@ -28,7 +28,7 @@ AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
 def with_schedule(
     module: Any,
     optimizer: AnyOptimizer,
-    schedule: Schedule | LearningRateDecay | Callable[[Optimizer], DropIn] | None = None,
+    schedule: Schedule | LearningRateDecay | SchedulerFactory | None = None,
     *,
     plateau: Plateau | None = None,
     cooldown: Cooldown | None = None,
@@ -39,6 +39,8 @@ def with_schedule(
     total_steps: int | float | None = None,
     on_change: OnChange = "follow",
     log: bool = True,
+    peak: float | None = None,
+    replace_scheduler: bool = False,
 ) -> AnyOptimizer:
     """Schedule an optimizer from within `configure_optimizers`.
 
@@ -55,6 +57,8 @@ def with_schedule(
         total_steps: The run's length, in place of the one found from the Trainer.
         on_change: What follows on resuming under another plan.
         log: Whether the value is logged and shown.
+        peak: The peak of the highest group, in place of the optimizer's own. The others keep their ratio to it.
+        replace_scheduler: Drop the scheduler that the module returns for the optimizer, instead of refusing it.
 
     Returns:
         The optimizer, for `configure_optimizers` to return.
@@ -72,6 +76,8 @@ def with_schedule(
         total_steps=total_steps,
         on_change=on_change,
         log=log,
+        peak=peak,
+        replace_scheduler=replace_scheduler,
     )
     trainer = _trainer_of(module)
     if trainer is None:
@@ -103,8 +109,14 @@ class ScheduleMixin:
         saved = getattr(self, "hparams", {})
         parts = {name: getattr(self, name) for name in ("schedule", "plateau", "cooldown")}
         for name, part in parts.items():
-            if part is None and isinstance(saved, Mapping) and _is_ours(saved.get(name)):
+            if part is None and isinstance(saved, Mapping) and _is_meant_for_us(name, saved.get(name)):
                 parts[name] = saved[name]
+            if isinstance(parts[name], str):
+                raise TypeError(
+                    f"This module's {name} is the text {checks.brief(parts[name])}, from which ScheduleMixin builds "
+                    f"nothing. Give an object such as {'Cosine' if name == 'schedule' else name.title()}(...), or "
+                    "override configure_schedules()."
+                )
         return [ScheduleCallback(**parts)] if any(part is not None for part in parts.values()) else []
 
     @property
@@ -116,8 +128,11 @@ class ScheduleMixin:
         return next((binding.written[0] for binding in bindings if binding.written), None)
 
 
-def _is_ours(setting: object) -> bool:
-    return isinstance(setting, Value) or is_form(setting)
+def _is_meant_for_us(name: str, setting: object) -> bool:
+    """A hyperparameter such as `cooldown=5` may be the module's own affair."""
+    return isinstance(setting, Value | Mapping | str) or (
+        name == "schedule" and setting is not None and setting is not False
+    )
 
 
 def _installing(hook: Callable[[Any], Any]) -> Callable[[Any], Any]:

@@ -85,22 +85,6 @@ def index_of(trainer: Trainer, optimizer: Optimizer) -> int | None:
     return None
 
 
-def refuse_other_schedulers(trainer: Trainer, optimizers: list[Optimizer]) -> None:
-    config = getattr(trainer.strategy, "config", None)
-    if isinstance(config, dict) and config.get("scheduler"):
-        raise ValueError(
-            f"The DeepSpeed config has a scheduler ({config['scheduler'].get('type')}), which would fight "
-            'ScheduleCallback for the rate. Remove "scheduler" from that config.'
-        )
-    for scheduler in (config.scheduler for config in trainer.lr_scheduler_configs):
-        index = index_of(trainer, scheduler.optimizer)
-        if index is not None and trainer.optimizers[index] in optimizers:
-            raise ValueError(
-                f"The scheduler {type(scheduler).__name__} already sets this optimizer's rate, and would fight "
-                "ScheduleCallback for it. Return only the optimizer from configure_optimizers."
-            )
-
-
 def swa_has_started(trainer: Trainer) -> bool:
     return any(isinstance(config.scheduler, SWALR) for config in trainer.lr_scheduler_configs)
 
@@ -113,8 +97,12 @@ def is_ramped_backbone(trainer: Trainer, group: dict[str, Any]) -> bool:
     return any(parameter is group["params"][0] for parameter in backbone.parameters())
 
 
+def held_parameters(trainer: Trainer) -> set[int]:
+    return {id(p) for optimizer in trainer.optimizers for group in optimizer.param_groups for p in group["params"]}
+
+
 def groups_may_join(trainer: Trainer) -> bool:
-    held = {id(p) for optimizer in trainer.optimizers for group in optimizer.param_groups for p in group["params"]}
+    held = held_parameters(trainer)
     in_optimizer = [id(parameter) in held for parameter in trainer.lightning_module.parameters()]
     return any(in_optimizer) and not all(in_optimizer)  # DeepSpeed's holds only copies, and takes no further group.
 

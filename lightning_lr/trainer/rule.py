@@ -1,9 +1,14 @@
 """The callback's options, checked once."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-from lightning_lr.compat.base import Translation, translate
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from lightning_lr.compat.base import Translation
+from lightning_lr.compat.factories import translate
 from lightning_lr.control.cooldown import Cooldown
 from lightning_lr.control.plateau import Plateau
 from lightning_lr.optim.binding import normalize_hyperparameter, normalize_selection
@@ -14,6 +19,11 @@ from lightning_lr.schedules.decays import Constant
 from lightning_lr.schedules.lengths import Length, normalize
 from lightning_lr.schedules.value import as_value
 from lightning_lr.trainer.checkpoint import KEY_PREFIX
+
+if TYPE_CHECKING:
+    SchedulerFactory: TypeAlias = Callable[[Optimizer], Any]  # timm's schedulers have a base class of their own.
+else:  # LightningCLI finds the classes that it may build from this type.
+    SchedulerFactory = Callable[[Optimizer], LRScheduler]
 
 DEFAULTS: dict[str, Any] = {
     "schedule": None,
@@ -27,16 +37,18 @@ DEFAULTS: dict[str, Any] = {
     "total_steps": None,
     "on_change": "follow",
     "log": True,
+    "peak": None,
+    "replace_scheduler": False,
 }
 
 
 def given_options(**options: Any) -> dict[str, Any]:
-    """Those that differ from their defaults."""
+    """Those that differ from their defaults, for which a config says null."""
     options["schedule"] = _translated(options.get("schedule"))
     return {
         name: value
         for name, value in options.items()
-        if type(value) is not type(DEFAULTS[name]) or value != DEFAULTS[name]
+        if value is not None and (type(value) is not type(DEFAULTS[name]) or value != DEFAULTS[name])
     }
 
 
@@ -53,6 +65,8 @@ class Rule:
     total_steps: int | None
     on_change: str
     log: bool
+    peak: float | None
+    replace_scheduler: bool
 
     @property
     def sets_rate(self) -> bool:
@@ -93,9 +107,11 @@ class Rule:
             groups=normalize_selection(translation.groups if options["groups"] is None else options["groups"]),
             hyperparameter=normalize_hyperparameter(options["hyperparameter"]),
             new_group_warmup=normalize("new_group_warmup", options["new_group_warmup"]),
-            total_steps=None if total is None else checks.whole_number("total_steps", total, at_least=1),
+            total_steps=None if total in (None, -1) else checks.whole_number("total_steps", total, at_least=1),
             on_change=checks.choice("on_change", options["on_change"], OnChange),
             log=checks.flag("log", options["log"]),
+            peak=None if options["peak"] is None else checks.number("peak", options["peak"], above=0),
+            replace_scheduler=checks.flag("replace_scheduler", options["replace_scheduler"]),
         )
 
 
@@ -120,12 +136,12 @@ def _interval(given: str | None, decided: str | None, usual: str) -> str:
 
 
 def _plateau(given: Plateau | None, own: Plateau | None) -> Plateau | None:
-    """A drop-in class with a plateau rule of its own still needs to be told the metric."""
+    """A scheduler with a plateau rule of its own still needs to be told the metric."""
     if own is None:
         return given
     if given is None:
         raise ValueError('This scheduler needs a metric: name it with plateau=Plateau("val_loss").')
-    for name in ("mode", "factor", "patience", "threshold"):
+    for name in {"mode", "factor", "patience", "threshold", *own._arguments}:
         if name in given._arguments and getattr(given, name) != getattr(own, name):
             raise ValueError(
                 f"Plateau's {name}={getattr(given, name)!r} contradicts the scheduler's config, which gives "

@@ -1,5 +1,7 @@
 """The classes that take an optimizer, against curves recorded from the originals."""
 
+import copy
+import inspect
 import io
 import math
 from functools import partial
@@ -10,7 +12,8 @@ import torch
 from lightning_lr import Plateau, ScheduleCallback
 from lightning_lr.compat import detectron, timm, transformers
 from lightning_lr.compat.fairseq import ReduceLROnPlateauLRSchedule, ReduceLROnPlateauLRScheduleConfig
-from tests.harness import Toy, checkpoint_at, close, current, fit, plain_optimizer, rates, reference, used
+from tests.frozen import cases
+from tests.harness import Stock, Toy, checkpoint_at, close, current, fit, plain_optimizer, rates, reference, used
 
 pytestmark = pytest.mark.filterwarnings("ignore:lightning_lr. The r(un ends|ate w)")
 
@@ -155,7 +158,7 @@ def test_detectron_edges():
         detectron.WarmupMultiStepLR(plain_optimizer(1.0), [6, 3])
     with pytest.warns(UserWarning, match="warmup_iters"):
         detectron.WarmupMultiStepLR(plain_optimizer(1.0), [3], warmup_iters=5)
-    with pytest.raises(TypeError, match="warmup_iters"):
+    with pytest.warns(UserWarning, match="warmup_iters"):
         detectron.WarmupExponentialLR(plain_optimizer(1.0), 0.5, warmup_iters=5)
 
 
@@ -190,14 +193,82 @@ def test_a_drop_in_with_a_plateau_and_logging():
     assert trainer.callback_metrics["lr"] == close(0.025)
 
 
-@pytest.mark.parametrize(
-    "factory",
-    [
-        partial(torch.optim.lr_scheduler.StepLR, step_size=3),
-        lambda optimizer: torch.optim.lr_scheduler.StepLR(optimizer, 3),
-        lambda step, total: 1.0,
-    ],
-)
-def test_another_librarys_factory_says_what_to_use(factory):
-    with pytest.raises(TypeError, match=r"Step\(gamma, every\).*Function"):
-        ScheduleCallback(factory)
+ORIGINALS = [
+    (
+        partial(detectron.WarmupMultiStepLR, milestones=[99]),
+        {"milestones": [3, 6], "gamma": 0.5, "warmup_factor": 0.1, "warmup_epochs": 2, "warmup_method": "linear"},
+        [0.5, 0.25],
+    ),
+    (partial(detectron.WarmupExponentialLR, gamma=0.9), {"gamma": 0.5, "warmup_epochs": 2}, [0.125, 0.0625]),
+    (
+        partial(transformers.WarmupLinearSchedule, warmup_steps=1, t_total=99),
+        {"warmup_steps": 2, "t_total": 10, "lr_lambdas": [None, None]},
+        [0.625, 0.5],
+    ),
+]
+
+
+@pytest.mark.parametrize(("factory", "attributes", "shares"), ORIGINALS)
+def test_the_state_that_a_torch_scheduler_saved(factory, attributes, shares):
+    scheduler = factory(plain_optimizer(9.0, 9.0))
+    scheduler.load_state_dict(attributes | {"base_lrs": [1.0, 0.5], "last_epoch": 5, "_step_count": 6})
+    first = current(scheduler.optimizer)
+    scheduler.step()
+    assert first + current(scheduler.optimizer) == close([share * peak for share in shares for peak in (1, 0.5)])
+
+
+def test_the_state_that_timm_saved():
+    scheduler = timm.CosineLRScheduler(plain_optimizer(9.0), 99)
+    scheduler.load_state_dict({"base_values": [2.0], "t_initial": 4, "t_mul": 1.0, "metric": None, "warmup_steps": [1]})
+    scheduler.step(2)
+    assert current(scheduler.optimizer) == scheduler._get_lr(2) == close([1])
+    scheduler.update_groups(0.25)
+    assert (current(scheduler.optimizer), scheduler.base_values, scheduler.t_initial) == ([0.25], [2], 4)
+
+
+@pytest.mark.parametrize("name", cases.DROP_INS)
+def test_each_argument_is_an_attribute(name):
+    factory = partial(cases.DROP_INS[name])
+    scheduler = factory(plain_optimizer(1.0))
+    given = inspect.signature(factory.func).bind(*factory.args, scheduler.optimizer, **factory.keywords)
+    given.apply_defaults()
+    arguments = {key: value for key, value in given.arguments.items() if key not in ("last_epoch", "unknown")}
+    assert {key: getattr(scheduler, key) for key in arguments} == arguments
+    assert copy.deepcopy(scheduler).base_lrs == [1]
+
+
+def test_an_assignment_takes_effect_or_raises():
+    scheduler = detectron.WarmupMultiStepLR(plain_optimizer(1.0), [9], warmup_epochs=0)
+    scheduler.milestones, scheduler.gamma, scheduler.base_lrs = [1], 0.5, [4.0]
+    scheduler.step()
+    assert current(scheduler.optimizer) == [2]
+    for change in (lambda: scheduler.milestones.append(3), lambda: scheduler.base_lrs.__setitem__(0, 1.0)):
+        with pytest.raises(TypeError, match="assign a new list"):
+            change()
+    with pytest.raises(ValueError, match="gamma"):
+        scheduler.gamma = -1
+    with pytest.raises(TypeError, match="overrides get_lr"):
+        type("Own", (transformers.ConstantLRSchedule,), {"get_lr": lambda self: [0.1]})(plain_optimizer(1.0))
+    plateau = fairseq(1.0, lr=[0.5], warmup_updates=2)
+    assert [(plateau.step_update(n), plateau.lr, plateau.warmup_end) for n in (2, 3)] == [
+        (0.5, 0.5, False),
+        (0.5, 0.5, True),
+    ]
+    with pytest.raises(AttributeError):
+        plateau.lr = 0.1
+
+
+def test_fractions_and_a_delay_beyond_the_end():
+    def curve(cls, *args, **kwargs):
+        scheduler = cls(plain_optimizer(1.0), *args, warmup_factor=0.25, **kwargs)
+        return [scheduler.step(tick) or scheduler.get_lr()[0] for tick in range(5)]
+
+    assert curve(detectron.WarmupMultiStepLR, [2.5], warmup_epochs=1.5) == close([0.25, 0.75, 1, 0.1, 0.1])
+    assert curve(detectron.WarmupExponentialLR, 0.25, warmup_epochs=1.5) == close([0.25, 0.75, 0.5, 0.125, 0.03125])
+    cosine = [(1 + math.cos(math.pi * (t - 1.5) / 2.5)) / 2 for t in (2, 3, 4)]
+    assert curve(detectron.WarmupCosineAnnealingLR, 4, warmup_epochs=1.5) == close([0.25, 0.75, *cosine])
+    assert curve(detectron.WarmupCosineAnnealingLR, 2, delay_iters=3, warmup_epochs=1) == [0.25, 1, 1, 1, 0]
+
+
+def test_a_drop_in_that_lightning_steps_once_an_epoch_is_quiet():
+    assert rates(model=Stock(cases.DROP_INS["transformers_linear"]), batches=30, max_epochs=2) == [0] * 30 + [0.5] * 30

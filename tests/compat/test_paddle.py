@@ -64,3 +64,13 @@ def test_an_epoch_decay_counts_epochs():
 def test_wherever_a_schedule_goes():
     assert Product([Harmonic(begin=1), Constant(warmup=2)]).values(3, peak=7) == close([0, 0.15, 0.2])
     assert current(ScheduledLR(plain_optimizer(5.0), Halving(0.5)).optimizer) == close([0.5])
+
+
+def test_a_key_that_is_not_set_is_skipped():
+    class Lazy(Harmonic):
+        def _state_keys(self):
+            self.keys = ["step_num", "best"]
+
+    decay = Lazy(begin=1)
+    decay.set_state_dict(Lazy(begin=4).state_dict())
+    assert decay.state_dict() == {"step_num": 4}

@@ -129,3 +129,11 @@ def test_a_flat_parameter_of_unknown_shape_is_told():
     with pytest.warns(UserWarning, match="flattened the parameter 'token'"):
         groups = by_name(model, param_groups(model, 1.0, 0.1))
     assert [name for name, group in groups.items() if group["weight_decay"]] == ["0.weight"]
+
+
+def test_frozen_parameters_can_be_included_and_train_once_unfrozen():
+    model = nn.Linear(1, 1, bias=False).requires_grad_(False)
+    optimizer, before = torch.optim.SGD(param_groups(model, 1.0, include_frozen=True)), model.weight.item()
+    model.requires_grad_(True).weight.sum().backward()
+    optimizer.step()
+    assert model.weight.item() == pytest.approx(before - 1)

@@ -4,6 +4,7 @@ import pickle
 
 import pytest
 import torch
+import transformers
 from lightning.fabric import Fabric
 
 import lightning_lr as lr
@@ -160,3 +161,24 @@ def test_errors():
         ScheduledLR(plain_optimizer(1.0), Constant(), plateau=Plateau()).observe(torch.ones(2))
     with pytest.raises(ValueError, match="lr of group 0"):
         ScheduledLR(plain_optimizer(math.inf), Constant())
+
+
+@pytest.mark.parametrize(
+    ("name", "formula"),
+    [
+        ("(t+1)/W", lambda t: min((t + 1) / 4, 1)),
+        ("(t+1)/(W+1)", lambda t: min((t + 1) / 5, 1)),
+        ("t/(W-1)", lambda t: min(t / 3, 1)),
+        ("warmup_ratio", lambda t: t / 3 if t < 3 else (9 - t) / 6),
+        ("WarmupDecayLR", lambda t: 0.1 + 0.9 * (math.log(t + 1) / math.log(4) if t < 4 else (9 - t) / 5)),
+    ],
+)
+def test_the_migration_table_of_warmups(name, formula):
+    arguments = {"W": 4, "ceil": math.ceil, "warmup_ratio": 0.25, "num_training_steps": 9}
+    arguments |= {"warmup_num_steps": 4, "total_num_steps": 9, "warmup_min_lr": 0.1}
+    assert native_spelling({"class": name, "args": arguments}).values(9) == close([formula(t) for t in range(9)])
+
+
+def test_an_optimizer_that_sets_its_own_rate():
+    with pytest.raises(ValueError, match="relative_step=False"):
+        ScheduledLR(transformers.Adafactor([torch.zeros(1)]), Constant())

@@ -9,9 +9,9 @@ import fsspec
 import pytest
 import torch
 
-from lightning_lr import Constant, Cooldown, Function, Linear, Plateau, ScheduleCallback
+from lightning_lr import Constant, Cooldown, Function, Linear, Plateau, ScheduleCallback, ScheduledLR
 from lightning_lr.__main__ import main
-from tests.harness import Toy, checkpoint_at, close, python, rates
+from tests.harness import Toy, checkpoint_at, close, plain_optimizer, python, rates
 
 
 def plan():
@@ -169,3 +169,12 @@ def test_a_huge_number_anywhere_gives_one_line(path, capsys):
         holder[key] = sound
         capsys.readouterr()
         assert main(["explain", "huge.ckpt", "--output", "out.csv"]) == len(capsys.readouterr().err.splitlines())
+
+
+@pytest.mark.parametrize("wrap", [lambda state: state, lambda state: {"model": {}, "run": {"schedulers": [state]}}])
+def test_a_plain_checkpoint_with_a_scheduled_lr(wrap, capsys):
+    scheduler = ScheduledLR(plain_optimizer(1.0), Linear(), total_steps=10)
+    scheduler.step(4)
+    torch.save(wrap(scheduler.state_dict()), "plain.pt")
+    assert main(["explain", "plain.pt", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["rules"][0]["values"] == {"lr": 0.6}

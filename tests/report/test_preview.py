@@ -131,3 +131,11 @@ def test_a_schedule_draws_itself(schedule):
 def test_csv_cells_are_never_formulas():
     drawing.save("out.csv", list, lambda: [["=1+1", "@x", "-y", "plain", -1.5]])
     assert Path("out.csv").read_text().strip() == "'=1+1,'@x,'-y,plain,-1.5"
+
+
+def test_one_of_torchs_schedulers():
+    assert (
+        preview("--schedule=torch.optim.lr_scheduler.StepLR --schedule.step_size=2 --total_steps=3 --output=out.csv")
+        == 0
+    )
+    assert column() == {0: 1, 1: 1, 2: 0.1}

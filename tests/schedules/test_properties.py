@@ -18,7 +18,7 @@ positive = st.one_of(st.integers(1, 12), st.sampled_from(["10%", "50%", "100%", 
 lengths = st.just(0) | positive
 shares = st.floats(0.01, 1)
 warmups = st.just({}) | st.fixed_dictionaries(
-    {"warmup": positive, "warmup_shape": st.sampled_from(["linear", "constant", "cosine", "exponential"])},
+    {"warmup": positive, "warmup_shape": st.sampled_from(["linear", "constant", "cosine", "exponential", "log"])},
     optional={"start_factor": shares, "start_value": shares, "length": lengths},
 )
 ends = st.fixed_dictionaries({}, optional={"end_factor": shares, "end_value": shares, "length": lengths})
@@ -49,7 +49,7 @@ simple = st.one_of(
     built(lr.Cosine, ends),
     built(lr.Polynomial, ends, power=st.floats(0.1, 5)),
     built(lr.WSD, ends, decay=lengths, decay_shape=st.sampled_from(["1-sqrt", "linear", "cosine", "exponential"])),
-    built(lr.Exponential, gamma=shares, every=positive),
+    built(lr.Exponential, min_value=st.none() | shares, gamma=shares, every=positive),
     built(lr.Step, gamma=shares, every=positive),
     built(lr.MultiStep, milestones=st.lists(st.integers(0, 30), min_size=1).map(sorted)),
     built(lr.InversePower, power=shares, timescale=st.none() | positive),
@@ -63,7 +63,7 @@ simple = st.one_of(
 schedules = st.recursive(
     simple,
     lambda inner: st.one_of(
-        built(lr.Chain, schedules=st.lists(inner, min_size=1, max_size=3)),
+        built(lr.Chain, continuous=st.booleans(), schedules=st.lists(inner, min_size=1, max_size=3)),
         built(lr.Product, schedules=st.lists(inner, min_size=1, max_size=2)),
         built(lr.Repeat, schedule=inner, period=st.none() | positive, **cycles),
         built(lr.Noisy, schedule=inner, std=st.floats(0, 5), bound=shares),

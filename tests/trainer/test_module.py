@@ -1,5 +1,6 @@
 """The mixin and the helper, and that every way in gives the same rates."""
 
+import os
 import warnings
 
 import pytest
@@ -7,7 +8,8 @@ import pytorch_lightning
 import torch
 import yaml
 from lightning.pytorch import Callback, LightningModule
-from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
+from lightning.pytorch.loggers import CSVLogger, MLFlowLogger, TensorBoardLogger
+from omegaconf import OmegaConf
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from lightning_lr import (
@@ -233,3 +235,40 @@ def test_schedules_as_hyperparameters(schedule):
     trainer = trainer_with(max_epochs=1)
     trainer.fit(model, loader(4), loader(1), ckpt_path=path)
     assert used(trainer.optimizers[0]) == FALL[2:]
+
+
+def test_a_hydra_node_among_the_hyperparameters_is_built():
+    node = OmegaConf.create(
+        {"_target_": "lightning_lr.Chain", "schedules": [{"_target_": "lightning_lr.Linear", "warmup": None}]}
+    )
+    assert rates(model=Configured(node, {"_target_": "lightning_lr.Plateau"}), max_epochs=1) == FALL
+
+
+@pytest.mark.parametrize(
+    ("schedule", "message"),
+    [
+        ("cosine", "the text 'cosine'"),
+        ({"name": "cosine"}, "needs a 'class_path'"),
+        ({"_target_": "os.system"}, "not a Schedule class"),
+        ({"_target_": "torch.optim.lr_scheduler.StepLR", "_partial_": True}, "hydra.utils.instantiate"),
+    ],
+)
+def test_a_saved_schedule_that_cannot_be_built_is_refused(schedule, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        fit(model=Configured(schedule, None), max_epochs=1)
+
+
+def test_the_plan_goes_to_every_loggers_hyperparameters(monkeypatch):
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    model = Toy()
+    model.save_hyperparameters({"width": 3})
+    loggers = [CSVLogger("csv"), TensorBoardLogger("board"), MLFlowLogger(save_dir=os.path.abspath("mlruns"))]
+    fit(ScheduleCallback(Cosine(warmup="25%"), plateau=HALVING), model=model, logger=loggers, max_epochs=2)
+    expected = {"width": 3, "schedule/name": "Cosine", "schedule/warmup": "25%", "schedule/total_steps": 8}
+    expected |= {"schedule/end_factor": 0.0, "schedule/peak": 1.0, "schedule/plateau_factor": 0.5}
+    for logger in loggers[:2]:
+        with open(f"{logger.log_dir}/hparams.yaml") as file:
+            assert yaml.safe_load(file).items() >= expected.items()
+    logged = loggers[2].experiment.get_run(loggers[2].run_id).data.params
+    assert logged.items() >= {key: str(value) for key, value in expected.items()}.items()
+    assert dict(model.hparams) == {"width": 3}

@@ -1,0 +1,3 @@
+_target_: lightning_lr.Linear
+warmup: 6
+end_factor: null

@@ -1,0 +1,52 @@
+"""Curves that take a level from elsewhere: a floor, or the end of the curve before."""
+
+from collections.abc import Iterator, Sequence
+
+from lightning_lr.schedules.curves import Curve, InPeak, Level, Phase, Segments
+
+
+class Floored(Curve):
+    """A floor does not lift a group whose peak lies below it."""
+
+    def __init__(self, curve: Curve, floor: Level) -> None:
+        self.curve, self.floor = curve, floor
+        self.in_peak = InPeak.OTHER if floor.value else InPeak.PROPORTIONAL
+
+    def at(self, tick: float, peak: float) -> float:
+        return max(self.curve.at(tick, peak), min(self.floor.of(peak), peak))
+
+    def phases(self, since: float = 0) -> Iterator[Phase]:
+        return self.curve.phases(since)
+
+
+def floored(curve: Curve, floor: Level) -> Curve:
+    return curve if floor == Level(0.0) else Floored(curve, floor)
+
+
+class ContinuousSegments(Segments):
+    """Each curve starts where the last ended: by a peak of its own or, if it has a warmup, by rising from there."""
+
+    def __init__(self, parts: Sequence[tuple[float, Curve]]) -> None:
+        super().__init__(parts)
+        self.in_peak = InPeak.OTHER if self.in_peak else InPeak.PROPORTIONAL
+        self._entry_values: dict[float, list[float]] = {}
+
+    def at(self, tick: float, peak: float) -> float:
+        index, entries = self._index(tick), self._entry_values.setdefault(peak, [self.curves[0].at(0, peak)])
+        for done in range(len(entries) - 1, index):
+            entries.append(self._part_at(done, self.starts[done + 1] - self.starts[done], peak, entries[done]))
+        return self._part_at(index, tick - self.starts[index], peak, entries[index])
+
+    def _part_at(self, index: int, tick: float, peak: float, entry: float) -> float:
+        curve = self.curves[index]
+        if index == 0:
+            return curve.at(tick, peak)
+        if curve.warmup:
+            first, top, value = curve.at(0, peak), curve.at(curve.warmup, peak), curve.at(tick, peak)
+            rising = tick < curve.warmup and top != first
+            return max(entry + (top - entry) * (value - first) / (top - first), 0.0) if rising else value
+        offset = curve.at(0, 0.0)
+        slope = curve.at(0, 1.0) - offset
+        if slope > 0:
+            return curve.at(tick, max(entry - offset, 0.0) / slope)
+        return curve.at(tick, peak) + entry  # It starts from 0, so no peak would lift its start.
