@@ -59,6 +59,9 @@ PATHS = {
     "both": {"schedule": Cosine(warmup=WARMUP, end_value=1e-4), "plateau": HALVING},
 }
 
+BUDGETED = {"schedule": COSINE, "budget": f"{2 * STEPS} samples", "scale_file": "no_such_file.txt"}
+RULES = PATHS | {"budget": BUDGETED}
+
 
 def ours(optimizer, options):
     scheduler = ScheduledLR(optimizer, total_steps=STEPS, **options)
@@ -116,7 +119,7 @@ def time_trainer(name, groups):
 
     Two short epochs come first, whose validations bring the cut. They are not timed.
     """
-    callbacks = [ScheduleCallback(**PATHS[name])] if name in PATHS else [LearningRateMonitor()] * (name == "native")
+    callbacks = [ScheduleCallback(**RULES[name])] if name in RULES else [LearningRateMonitor()] * (name == "native")
     quiet = dict.fromkeys(("enable_progress_bar", "enable_checkpointing", "enable_model_summary"), False)
     trainer = Trainer(
         max_steps=LEAD_IN + STEPS,
@@ -127,7 +130,7 @@ def time_trainer(name, groups):
         **quiet,
     )
     module, spent = Idle(groups, name == "native"), 0.0
-    module.train_dataloader = lambda: range(LEAD_IN // 2 if trainer.current_epoch < 2 else 2 * STEPS)
+    module.train_dataloader = lambda: [torch.zeros(1)] * (LEAD_IN // 2 if trainer.current_epoch < 2 else 2 * STEPS)
     module.val_dataloader = lambda: range(1)
 
     def timed(function):
@@ -159,7 +162,7 @@ def medians(measure, names, groups, rounds=ROUNDS):
 
 
 def row(work, groups, times, rival, target):
-    ratios = " | ".join(f"{times[path] / times[rival]:.2f}x" for path in PATHS)
+    ratios = " | ".join(f"{times[path] / times[rival]:.2f}x" if path in times else "" for path in RULES)
     print(f"| {work} | {groups} | {rival}, {times[rival]:.2f} | {ratios} | {target}x |", flush=True)
 
 
@@ -184,12 +187,12 @@ def main():
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     print(f"Python {platform.python_version()}, torch {torch.__version__}, Lightning {lightning.__version__}")
-    print(f"| Work | Groups | Fastest rival, microseconds | {' | '.join(PATHS)} | Target |")
+    print(f"| Work | Groups | Fastest rival, microseconds | {' | '.join(RULES)} | Target |")
     for groups, target, rounds in ((1, 1.0, 99), (200, 0.3, ROUNDS)):
         times = medians(time_scheduler, [*PATHS, *RIVALS], groups, rounds)
         row("`ScheduledLR.step()`", groups, times, min(RIVALS, key=times.get), target)
     for groups, target in ((1, 1.0), (200, 0.5)):
-        times = medians(time_trainer, ["bare", "native", *PATHS], groups, 5)
+        times = medians(time_trainer, ["bare", "native", *RULES], groups, 5)
         added = {name: spent - times["bare"] for name, spent in times.items()}
         row("Added to a Trainer step", groups, added, "native", target)
     print(f"Memory held after a million steps: {memory_growth()} bytes more than before them")

@@ -43,8 +43,12 @@ class CharTransformer(LightningModule):
     def loss(self, text, batch_seed):
         starts = torch.randint(len(text) - CONTEXT, (BATCH, 1), generator=torch.Generator().manual_seed(batch_seed))
         windows = text[starts + torch.arange(CONTEXT + 1)].long().to(self.device)
-        hidden = self.characters(windows[:, :-1]) + self.positions.weight
-        mask = nn.Transformer.generate_square_subsequent_mask(CONTEXT, device=self.device)
+        return self.loss_on(windows)
+
+    def loss_on(self, windows):
+        length = windows.shape[1] - 1
+        hidden = self.characters(windows[:, :-1]) + self.positions.weight[:length]
+        mask = nn.Transformer.generate_square_subsequent_mask(length, device=self.device)
         for block in self.blocks:
             hidden = block(hidden, mask, is_causal=True)
         return nn.functional.cross_entropy(self.head(hidden).flatten(0, 1), windows[:, 1:].flatten())

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from lightning_lr import integrations
+from lightning_lr.control.budget import Budget
 from lightning_lr.control.cooldown import Cooldown
 from lightning_lr.control.plateau import Plateau
 from lightning_lr.optim.param_groups import param_groups
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "WSD",
+    "Budget",
     "Chain",
     "Constant",
     "Cooldown",

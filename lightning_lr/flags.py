@@ -51,7 +51,7 @@ def given_options(config: Any) -> dict[str, Any]:
     """The arguments of `ScheduleCallback` that a parsed config sets."""
     defaults = inspect.signature(ScheduleCallback).parameters
     parts = {name: built(config.get(name)) for name in _PARTS}
-    options = parts | dict(config[OPTIONS].items())
+    options = parts | {name: built(config[OPTIONS].get(name)) for name in defaults if name not in _PARTS}
     return {
         name: value
         for name, value in options.items()

@@ -103,3 +103,13 @@ def test_cooldown_branches(run):
 def test_hydra(run, overrides, last, capsys):
     run("with_hydra.py", *overrides, "hydra/job_logging=none", "hydra/hydra_logging=none")
     assert float(capsys.readouterr().out.split()[-1]) == pytest.approx(last, rel=1e-5)
+
+
+def test_token_budget(run):
+    with pytest.warns(UserWarning, match="The run ends at token 10"):
+        first, resumed = run("token_budget.py", "--tokens", 20_000)["runs"]
+    steps = [step for model in (first, resumed) for step in model.steps]
+    consumed = [sum(tokens for tokens, _ in steps[:step]) for step in range(len(steps) + 1)]
+    assert consumed[-2] < 20_000 <= consumed[-1]
+    assert [rate for _, rate in steps] == close([0.01 * min(n / 1e3, 1, (20_000 - n) / 4e3) for n in consumed[:-1]])
+    assert len(resumed.steps) > len(first.steps) > 1

@@ -33,7 +33,7 @@ def test_a_layer_imports_only_those_above_it(layer):
 def private_attributes(source):
     """Those read or set on anything but the package's own objects, whose classes define theirs through `self`."""
     attributes = [(path, node) for path, node in source if isinstance(node, ast.Attribute)]
-    ours = {node.name for _, node in source if isinstance(node, ast.FunctionDef)}
+    ours = {node.name for _, node in source if isinstance(node, ast.FunctionDef | ast.ClassDef)}
     ours |= {node.id for _, node in source if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
     ours |= {n.attr for _, n in attributes if isinstance(n.ctx, ast.Store) and ast.unparse(n.value) == "self"}
     private = [(path, node.attr) for path, node in attributes if node.attr[0] == "_" and node.attr[-2:] != "__"]
@@ -47,7 +47,7 @@ def test_the_guard_sees_an_attribute_that_is_also_written():
 
 def test_lightnings_private_attributes_are_probed_and_kept_in_their_files():
     from_torch = {"_foreach_zero_", "_foreach_add_", "_version", "_params", "_shapes", "_get_default_store"}
-    from_python = {"_replace"}
+    from_python = {"_replace", "_asdict"}
     probed = {name for paths in internals.REQUIRED.values() for path in paths for name in path.split(".")}
     found = private_attributes(list(nodes(PACKAGE)))
     lightnings = {(path, name) for path, name in found if name not in from_torch | from_python | {"_repr_png_"}}

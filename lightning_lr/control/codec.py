@@ -6,11 +6,14 @@ needs no new version if a release that ignores it still uses the right rates.
 
 import copy
 import math
+from dataclasses import replace
 from typing import Any
 
 from lightning_lr.control.adjustments.cooling import Cooling
 from lightning_lr.control.adjustments.group_warmups import GroupWarmups
+from lightning_lr.control.adjustments.manual_scale import ManualScale
 from lightning_lr.control.adjustments.plateau_cuts import PlateauCuts
+from lightning_lr.control.adjustments.restart import Restart
 from lightning_lr.control.adjustments.smoothing import Smoothing
 from lightning_lr.control.controller import Controller
 from lightning_lr.control.fields import Fields, damaged
@@ -21,6 +24,7 @@ from lightning_lr.control.progress import Progress
 from lightning_lr.control.state import SavedRule, State
 from lightning_lr.schedules.checks import brief, options_of
 from lightning_lr.schedules.choices import DecayShape
+from lightning_lr.schedules.lengths import BUDGET_UNITS
 from lightning_lr.schedules.run import Run
 from lightning_lr.schedules.value import check_form, describe_form, is_form
 
@@ -67,11 +71,27 @@ def encode(controller: Controller, progress: Progress) -> dict[str, Any]:
             "stride": history.stride,
             "next_sample": history.next_sample,
         },
-    } | _encode_version_2(state)
+    } | _encode_version_2(state, run, progress)
 
 
-def _encode_version_2(state: State) -> dict[str, Any]:
-    entries = {"smooth_until": state.smoothing and state.smoothing.until}
+def _encode_version_2(state: State, run: Run, progress: Progress) -> dict[str, Any]:
+    restart, scale, cooling = state.restart, state.scale, state.cooling
+    entries = {
+        "smooth_until": state.smoothing and state.smoothing.until,
+        "budget": run.budget,
+        "consumed": None if run.budget is None else progress.consumed,
+        "cooling_from_consumed": cooling and cooling.consumed,
+        "cooling_unit": None if cooling is None or cooling.consumed is None else cooling.unit,
+        "scale": scale
+        and {"factor": scale.factor, "from": scale.start_factor, "since": scale.since, "over": scale.over},
+        "restart": restart
+        and {
+            "step": restart.origin.step,
+            "epoch": restart.origin.epoch,
+            "consumed": restart.origin.consumed,
+            "from": [[*place, value] for place, value in restart.start_values.items()],
+        },
+    }
     return {key: value for key, value in entries.items() if value is not None}
 
 
@@ -116,18 +136,36 @@ def decode(saved: Any) -> SavedRule:
             f"The saved schedule state has format version {brief(version)}, and this release of lightning_lr "
             f"reads up to {VERSION}. Upgrade lightning_lr."
         )
-    return (_read_version_1 if version == 1 else _read_version_2)(Fields(saved, "state"))
+    fields = Fields(saved, "state")
+    return _read_version_1(fields) if version == 1 else _read_version_2(fields)
 
 
 def _read_version_2(saved: Fields) -> SavedRule:
-    rule = _read_version_1(saved)
+    rule = _read_version_1(saved, ("step", "epoch", *BUDGET_UNITS.values()))
     state = rule.state
     if state.smoothing is not None and "smooth_until" in saved:
         state.smoothing.until = saved.ticks("smooth_until")
+    if rule.run.interval not in ("step", "epoch"):
+        rule.run, state.progress.consumed = replace(rule.run, budget=saved.ticks("budget")), saved.ticks("consumed")
+    if state.cooling is not None and "cooling_from_consumed" in saved:
+        state.cooling.consumed, state.cooling.unit = (
+            saved.ticks("cooling_from_consumed"),
+            saved.of_type("cooling_unit", str),
+        )
+    if "scale" in saved:
+        scale = saved.section("scale")
+        factors = scale.number("factor", lowest=1e-308), scale.number("from", lowest=1e-308)
+        state.scale = ManualScale(*factors, scale.ticks("since"), scale.ticks("over"))
+    if "restart" in saved:
+        restart = saved.section("restart")
+        origin = Progress(restart.ticks("step"), restart.count("epoch"), consumed=restart.ticks("consumed"))
+        state.restart = Restart(
+            origin, {(row.count(0), row.count(1)): row.number(2) for row in restart.sections("from")}
+        )
     return rule
 
 
-def _read_version_1(saved: Fields) -> SavedRule:
+def _read_version_1(saved: Fields, intervals: tuple[str, ...] = ("step", "epoch")) -> SavedRule:
     groups = {(group.count("optimizer"), group.count("index")): group for group in saved.sections("groups")}
     progress = Progress(saved.ticks("step"), saved.count("epoch"), saved.ticks("epoch_start"))
     warmups = {place: (group.ticks("joined"), group.ticks("join_warmup")) for place, group in groups.items()}
@@ -159,7 +197,7 @@ def _read_version_1(saved: Fields) -> SavedRule:
     return SavedRule(
         schedule=_read_form(saved, "schedule"),
         plateau=_read_form(saved, "plateau") if saved.is_set("plateau") else None,
-        run=_read_run(saved.section("run")),
+        run=_read_run(saved.section("run"), intervals),
         state=state,
         warmup=saved.number("warmup"),
         length=saved.number("length") if saved.is_set("length") else None,
@@ -182,12 +220,12 @@ def _read_form(saved: Fields, key: str) -> dict[str, Any]:
     return form
 
 
-def _read_run(run: Fields) -> Run:
+def _read_run(run: Fields, intervals: tuple[str, ...]) -> Run:
     sizes = tuple((pair.count(0), pair.count(1)) for pair in run.sections("epoch_sizes"))
     firsts = [first for first, _ in sizes]
     run.checked("epoch_sizes", not sizes or (firsts == sorted({0, *firsts}) and sizes[-1][1] > 0))
     steps, epochs = (run.count(key) if run.is_set(key) else None for key in ("total_steps", "total_epochs"))
-    return Run(steps, epochs, sizes, run.one_of("interval", ("step", "epoch")))
+    return Run(steps, epochs, sizes, run.one_of("interval", intervals))
 
 
 def _read_cuts(plateau: Fields, progress: Progress) -> PlateauCuts | None:

@@ -4,10 +4,12 @@ import copy
 import math
 from dataclasses import replace
 
+from lightning_lr.control.adjustments import Adjustment
 from lightning_lr.control.adjustments.group_warmups import GroupWarmups
+from lightning_lr.control.adjustments.manual_scale import ManualScale
 from lightning_lr.control.adjustments.plateau_cuts import PlateauCuts
 from lightning_lr.control.history import Event, first_value
-from lightning_lr.control.plan import Baseline, Group, Plan
+from lightning_lr.control.plan import Group, Plan
 from lightning_lr.control.progress import Progress
 from lightning_lr.control.state import State
 from lightning_lr.schedules.lengths import Length
@@ -18,7 +20,7 @@ class Controller:
 
     def __init__(self, plan: Plan, state: State) -> None:
         self.state = state
-        self.baseline = Baseline(plan, state.groups, state.kept_warmup)
+        self.baseline = state.baseline(plan)
 
     @property
     def plan(self) -> Plan:
@@ -32,14 +34,19 @@ class Controller:
         """What an update uses at that progress, if nothing further happens. By default, the next update."""
         state, baseline = self.state, self.baseline
         progress = progress or state.progress
-        if state.cooling is not None:  # The curve rests, and a user's function need not work this far.
-            return state.cooling.apply(baseline.peaks, progress, baseline)
         tick, cuts = progress.tick(baseline.interval), state.cuts
-        if cuts is not None and not (state.smoothing or state.group_warmups or baseline.has_floor):
-            # `make bench` misses its targets with a second pass over the groups.
-            return baseline.curve.values(tick, baseline.peaks, cuts.scale_at(progress))
-        values = baseline.curve.values(tick, baseline.peaks)
-        for adjustment in (state.smoothing, state.group_warmups, cuts):
+        adjustments: tuple[Adjustment | None, ...]
+        if state.cooling is not None:  # The curve rests, and a user's function need not work this far.
+            values, adjustments = baseline.peaks, (state.cooling, state.scale)
+        elif state.restart or state.smoothing or state.group_warmups or (cuts and baseline.has_floor):
+            values = baseline.curve.values(tick, baseline.peaks)
+            adjustments = state.restart, state.smoothing, state.group_warmups, cuts, state.scale
+        else:  # Plain factors. `make bench` misses its targets with a further pass over the groups.
+            factor = (cuts.scale_at(progress) if cuts else 1.0) * (
+                state.scale.factor_at(progress) if state.scale else 1.0
+            )
+            return baseline.curve.values(tick, baseline.peaks, factor)
+        for adjustment in adjustments:
             if adjustment is not None:
                 values = adjustment.apply(values, progress, baseline)
         return values
@@ -51,7 +58,7 @@ class Controller:
         return view
 
     def uncut_values(self, progress: Progress) -> list[float]:
-        return self.without("cuts", "cooling").values(progress)
+        return self.without("cuts", "cooling", "scale").values(progress)
 
     def advance(self, progress: Progress) -> None:
         """Take up that progress, and record the end of a warmup or cooldown that it has passed."""
@@ -64,6 +71,9 @@ class Controller:
             event = state.record("warmup_end", value=first_value(self.baseline.at(warmup)))
             if self.baseline.interval == "step":  # The progress may have leapt.
                 event["step"] = math.ceil(warmup)
+            if self.baseline.interval != self.plan.run.interval:  # The rest of a budget's curve starts here.
+                state.kept_warmup = progress.consumed - (state.restart.origin.consumed if state.restart else 0)
+                self.baseline = state.baseline(self.plan)
 
     def cool_to(self, done: float) -> None:
         cooling = self.state.cooling
@@ -101,22 +111,31 @@ class Controller:
         held_epoch = None if self._may_change_now else state.progress.epoch
         state.cuts = PlateauCuts(scales[1], held_epoch, cuts.scale_at(state.progress))
         values = self.uncut_values(state.progress)
-        before, after = (first_value(plateau._reduced(values, scale, peaks)) for scale in scales)
+        before, after = (first_value(plateau._reduced(values, scale, peaks)) * state.scale_in_use for scale in scales)
         details = {"monitor": plateau.monitor, "metric": metric, "best": state.readings.best}
         return state.record("plateau_cut", **details, waited=num_bad_readings, before=before, after=after)
+
+    def set_scale(self, factor: float, over: float) -> Event | None:
+        """A state and not a command: asking for the scale in use, or the one under way, changes nothing."""
+        state, before = self.state, self.state.scale_in_use
+        target = state.scale.factor if state.scale else 1.0
+        if factor == target and (over or before == factor):
+            return None
+        state.scale = ManualScale(factor, before, state.progress.step, over)
+        return state.record("scale_set", before=before, after=factor, over=over)
 
     def set_groups(self, groups: list[Group]) -> None:
         """For groups that were added or given another peak."""
         self.state.groups = groups
-        self.baseline = Baseline(self.plan, groups, self.state.kept_warmup)
+        self.baseline = self.state.baseline(self.plan)
 
     def start_group(self, group: Group, warmup: Length) -> Event:
         """Let a group that was added during the run take up the curve where it stands."""
         state, tick = self.state, self.tick
-        if length := self.baseline.span.after(tick).ticks(warmup):
+        if length := self.baseline.span.after(tick - self.baseline.origin).ticks(warmup):
             earlier = state.group_warmups.spans if state.group_warmups else {}
             state.group_warmups = GroupWarmups(earlier | {group.place: (tick, length)})
         if state.cooling is not None:
-            uncooled = self.without("cooling").values()
+            uncooled = self.without("cooling", "scale").values()
             state.cooling.start_values[group.place] = uncooled[self.baseline.places.index(group.place)]
         return state.record("group_joined", group=group.name, peak=group.peak)

@@ -17,7 +17,8 @@ class Cooldown(Value):
     """Falls from the value in use, then stops the run.
 
     Args:
-        length: How long the fall takes. For a deadline, a share of max_time, or a time such as "10min".
+        length: How long the fall takes. Under a budget, in its unit or percent. For a deadline, a share of
+            max_time, or a time such as "10min".
         when: "request", "resume", "plateau" or "deadline".
         shape: "1-sqrt", "linear", "cosine" or "exponential".
         end_factor: Where it ends, as a share of the value that it started from.
@@ -36,8 +37,8 @@ class Cooldown(Value):
         trigger_file: str | os.PathLike[str] | None = None,
     ) -> None:
         self.when = checks.choice("when", when, When)
-        self.length = normalize("length", length, positive=True, allow_time=self.when == "deadline")
-        if self.when == "deadline" and parse(self.length, allow_time=True).unit not in ("%", "s"):
+        self.length = normalize("length", length, positive=True)
+        if self.when == "deadline" and parse(self.length).unit not in ("%", "s"):
             raise ValueError(
                 f'length={length!r} does not suit when="deadline": give a share of max_time ("10%"), '
                 'or a time ("10min", "2h").'
@@ -57,12 +58,16 @@ class Cooldown(Value):
         size, unit = parse(self.length)
         length = f"{size}ep" if unit == "" and run.interval == "epoch" else self.length
         whole = step if run.total_steps is None else run.total_steps
-        return max(Span(Run(epoch_sizes=run.epoch_sizes), whole, None, start=step).ticks(length), 1)
+        return int(max(Span(Run(epoch_sizes=run.epoch_sizes), whole, None, start=step).ticks(length), 1))
 
     def _from(self, values: dict[Place, float], step: float, length: float, second: float | None = None) -> Cooling:
         """Itself, started from those values over `length` steps, or over that many seconds from `second` on."""
         return Cooling(int(step), length, self.shape, self.end_factor, self.stop, values, second)
 
+    def _amount(self, run: Run) -> float:
+        """Its length on the clock of a run with a budget."""
+        return Span.of(run).ticks(self.length)
+
     def _seconds(self, max_time: float) -> float:
-        size, unit = parse(self.length, allow_time=True)
+        size, unit = parse(self.length)
         return float(size) * (max_time / 100 if unit == "%" else 1)

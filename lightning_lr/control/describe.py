@@ -24,6 +24,9 @@ def phases(baseline: Baseline, most: int, end: int | None) -> list[tuple[str, in
 
 def summary(baseline: Baseline) -> str:
     run = baseline.plan.run
+    if baseline.interval != run.interval:
+        rest = ", ".join(name for name, _, _ in phases(baseline, _PHASES_IN_A_LINE, run.end)[1:])
+        return f"{run.end} {run.unit}s: warmup of {baseline.own_warmup:g} steps, then {rest}"
     listed = ", ".join(
         f"{name} from {start}" if end is None else f"{name} {start}-{end}"
         for name, start, end in phases(baseline, _PHASES_IN_A_LINE, run.end)
@@ -50,8 +53,8 @@ def plan_warnings(controller: Controller) -> list[str]:
 def ignores_peaks(controller: Controller) -> bool:
     """True of a schedule whose values are absolute."""
     baseline, state = controller.baseline, controller.state
-    doubled = Baseline(
-        baseline.plan, [replace(group, peak=2 * group.peak) for group in state.groups], state.kept_warmup
+    doubled = replace(state, groups=[replace(group, peak=2 * group.peak) for group in state.groups]).baseline(
+        baseline.plan
     )
     tick = math.ceil(baseline.curve.warmup)
     return any(baseline.at(tick)) and all(map(math.isclose, baseline.at(tick), doubled.at(tick)))
@@ -92,7 +95,7 @@ def foreseen_idle_epoch(controller: Controller) -> str | None:
         return None
     if run.interval == "epoch":
         return idle_epoch(max(math.ceil(end), state.progress.epoch))
-    if not run.epoch_sizes:
+    if not run.epoch_sizes or run.budget is not None:
         return None
     epoch = max(math.ceil(run.epoch_at(math.ceil(end))), state.progress.epoch)
     return idle_epoch(epoch) if run.step_at(epoch + 1) <= run.total else None

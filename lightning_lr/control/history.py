@@ -15,7 +15,7 @@ _MAX_SAMPLES = 256
 class History:
     events: list[Event] = field(default_factory=list)
     dropped: int = 0
-    samples: list[tuple[float, float]] = field(default_factory=list)  # Steps, and the first group's values.
+    samples: list[tuple[float, float]] = field(default_factory=list)  # Steps or amounts, and the first group's values.
     stride: int = 1
     next_sample: float = 0
 
@@ -25,8 +25,8 @@ class History:
             del self.events[_FIRST_EVENTS_KEPT]
             self.dropped += 1
 
-    def sample(self, step: float, value: float) -> None:
-        self.samples.append((step, value))
+    def sample(self, step: float, position: float, value: float) -> None:
+        self.samples.append((position, value))
         if len(self.samples) > _MAX_SAMPLES:
             self.samples, self.stride = self.samples[::2], self.stride * 2
         self.next_sample = step + self.stride
@@ -46,6 +46,7 @@ _SENTENCES = {
     "plan_change": "the plan changed ({changes}); on_change={on_change!r} took the value from {before:.4g} "
     "to {after:.4g}",
     "run_changed": "the run differed from its plan ({changes}), which took the value from {before:.4g} to {after:.4g}",
+    "scale_set": "the scale was set from {before:.4g} to {after:.4g}{ramp}",
     "peak_found": "the learning-rate finder set the peak to {peak:.4g}",
     "cooldown_start": "a cooldown over {length:.6g} {unit} began from {value:.4g} ({reason})",
     "cooldown_end": "the cooldown ended at {value:.4g}",
@@ -66,5 +67,7 @@ def sentence(event: Event) -> str:
         words["s"] = "" if event["waited"] == 1 else "s"
     if "changes" in event:
         words["changes"] = "; ".join(event["changes"])
+    if event["kind"] == "scale_set":
+        words["ramp"] = f", over {event['over']:.0f} steps" if event["over"] else ""
     what = _SENTENCES.get(event["kind"], "there was an event of kind {kind!r}")  # From a later release.
     return f"At step {event['step']:.0f} (epoch {event['epoch']}), {what.format(**words)}."

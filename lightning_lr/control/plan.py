@@ -5,7 +5,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from lightning_lr.control.plateau import Plateau
+from lightning_lr.control.progress import Progress
 from lightning_lr.schedules.base import Schedule, needs, resolve
+from lightning_lr.schedules.bounds import Delayed
 from lightning_lr.schedules.curves import Curve
 from lightning_lr.schedules.run import GroupSettings, Run, Span
 
@@ -30,6 +32,8 @@ class Plan:
 
     @property
     def needs_total(self) -> bool:
+        if self.run.budget is not None:  # The run was to end with it, whatever the curve.
+            return True
         return needs(self.schedule, replace(self.run, total_steps=None, total_epochs=None))
 
     @property
@@ -40,13 +44,23 @@ class Plan:
 class Baseline:
     """A plan converted to ticks, for these groups: the values before any adjustment."""
 
-    def __init__(self, plan: Plan, groups: list[Group], kept_warmup: float | None) -> None:
+    def __init__(
+        self, plan: Plan, groups: list[Group], kept_warmup: float | None, origin: Progress | None = None
+    ) -> None:
         self.plan, self.interval = plan, plan.run.interval
         self.places, self.peaks = [group.place for group in groups], [group.peak for group in groups]
         self.has_floor = plan.plateau is not None and plan.plateau._has_floor
-        settings = tuple(GroupSettings(group.place[0], group.peak, group.settings) for group in groups)
-        self.span = replace(Span.of(plan.run, self.peaks[0] if groups else 1.0, kept_warmup), groups=settings)
-        self.curve: Curve = resolve(plan.schedule, self.span)
+        span = Span.of(plan.run, self.peaks[0] if groups else 1.0, kept_warmup)
+        if start := origin.tick(self.interval) if origin else 0:
+            left = span.after(start).available
+            span = replace(span, start=start, percent_base=left, available=left)
+        self.span = replace(span, groups=tuple(GroupSettings(g.place[0], g.peak, g.settings) for g in groups))
+        curve = resolve(plan.schedule, self.span)
+        if self.span.step_warmups and kept_warmup is None:
+            self.interval = "step"  # Until the warmup has ended. Only then is its share of the budget known.
+        self.origin = origin.tick(self.interval) if origin else 0
+        self.own_warmup = curve.warmup
+        self.curve: Curve = Delayed(curve, self.origin) if self.origin else curve
 
     def at(self, tick: float) -> list[float]:
         return self.curve.values(tick, self.peaks)

@@ -21,18 +21,18 @@ def replan(controller: Controller, run: Run) -> Event | None:
     smoothing = state.smoothing is not None and tick < (state.smoothing.end(old) or 0)
     changes = run_changes(plan, old.plan.run, tick, smoothing)
     if not changes or state.cooling is not None:
-        controller.baseline = Baseline(plan, state.groups, state.kept_warmup)
+        controller.baseline = state.baseline(plan)
         return None
 
     # A run that outlasts its plan goes on from the last value that was meant to be used.
     last_planned = tick - 1 if old.curve.length == tick == old.plan.run.total else tick
-    curve_only = controller.without("cuts", "group_warmups")
+    curve_only = controller.without("cuts", "group_warmups", "scale")
     start_values, before = curve_only.values(Progress.at_tick(last_planned)), first_value(controller.values())
     state.smoothing = None
-    new = Baseline(plan, state.groups, state.kept_warmup)
+    new = state.baseline(plan)
     if state.warmed_up and new.curve.warmup not in (0, old.curve.warmup):
-        state.kept_warmup = old.curve.warmup
-        new = Baseline(plan, state.groups, state.kept_warmup)
+        state.kept_warmup = old.own_warmup
+        new = state.baseline(plan)
     controller.baseline = new
 
     would_rise = any(value > start for value, start in zip(new.at(tick), start_values, strict=True))

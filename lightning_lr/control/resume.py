@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from lightning_lr.control.adjustments.restart import Restart
 from lightning_lr.control.adjustments.smoothing import Smoothing
 from lightning_lr.control.controller import Controller
 from lightning_lr.control.plan import Group, Place, Plan
@@ -36,7 +37,11 @@ def resume(
     else:
         state.groups = [new_peaks.get(group.place, group) for group in state.groups]
         _follow_plateau(state, plan, saved)
-        if curve_changes:
+        if curve_changes and on_change == "restart" and (state.cooling is None or state.cooling.finished):
+            restart(state, plan, saved.unscaled_values)
+        elif curve_changes:
+            if plan.run.interval != saved.run.interval:
+                state.restart = None
             state.smoothing, state.kept_warmup = None, _warmup_to_keep(plan, saved)
     controller = Controller(plan, state)
     if not changes or not state.groups:
@@ -57,11 +62,25 @@ def resume(
     )
 
 
+def restart(state: State, plan: Plan, start_values: dict[Place, float]) -> None:
+    """The schedule runs over what is left of the run. The plateau rule starts afresh too."""
+    if plan.run.total is not None and state.progress.tick(plan.run.interval) >= plan.run.total:
+        raise ValueError(
+            'on_change="restart" runs the schedule over the rest of the run, and none is left: raise its limit.'
+        )
+    state.restart, state.readings = Restart(replace(state.progress), start_values), Readings()
+    state.warmed_up, state.kept_warmup, state.smoothing, state.cuts, state.cooling = False, None, None, None, None
+
+
 def _warmup_to_keep(plan: Plan, saved: SavedRule) -> float | None:
     if not saved.state.warmed_up:
         return None
     old, new, ticks = saved.run, plan.run, saved.warmup
+    if saved.state.restart is not None and old.interval == new.interval:
+        return ticks - saved.state.restart.origin.tick(old.interval)
     if old.interval != new.interval:
+        if old.budget is not None or new.budget is not None:
+            return None
         if not old.epoch_sizes:
             return min(ticks, saved.state.progress.tick(new.interval))
         ticks = int(old.step_at(int(ticks)) if new.interval == "step" else old.epoch_at(int(ticks)))
@@ -88,7 +107,7 @@ def run_changes(plan: Plan, old: Run, tick: float, total_matters: bool) -> list[
     """How the plan's run differs from `old`, as far as that moves the curve."""
     changes, new = [], plan.run
     if new.total != old.total and (total_matters or plan.needs_total or _moves(plan, old, tick)):
-        was, now = ("unknown" if run.total is None else f"{run.total} {run.interval}s" for run in (old, new))
+        was, now = ("unknown" if run.total is None else f"{run.total:.15g} {run.interval}s" for run in (old, new))
         changes.append(f"the length was {was} and is {now}")
     if new.epoch_sizes != old.epoch_sizes and plan.needs_epoch_sizes:
         was, now = (" then ".join(str(size) for _, size in run.epoch_sizes[-4:]) or "unknown" for run in (old, new))
@@ -158,7 +177,7 @@ def _smoothing(controller: Controller, saved: SavedRule) -> Smoothing | None:
         return None
     warming_up = state.group_warmups.shares(tick) if state.group_warmups else {}
     # Cuts that the new plan drops become part of the starting value.
-    values = saved.values if controller.plan.plateau is None else saved.uncut_values
+    values = saved.unscaled_values if controller.plan.plateau is None else saved.uncut_values
     smoothing = Smoothing(tick, {place: value for place, value in values.items() if place not in warming_up})
     end = smoothing.end(baseline)
     if _has_decayed(saved) or end is None or end <= tick:
@@ -182,6 +201,8 @@ def _outlook(controller: Controller, launched: Run, on_change: str) -> str:
     if on_change == "keep" and end is not None and (launched.total is None or end < launched.total):
         last = controller.values(Progress.at_tick(end))[0]
         return f" The saved plan ends at {unit} {end:.0f}, and holds {last:.4g} from there."
+    if on_change == "restart" and state.restart is not None and state.restart.origin == state.progress:
+        return " The schedule starts again from here."
     held = f" The warmup has ended and keeps its {state.kept_warmup:.0f} {unit}s." if state.kept_warmup else ""
     others = " or ".join(repr(other) for other in options_of(OnChange) if other != on_change)
     return f"{held} The other choices are {others}."

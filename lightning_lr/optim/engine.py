@@ -9,7 +9,7 @@ from lightning_lr.control.controller import Controller
 from lightning_lr.control.history import Event
 from lightning_lr.control.plan import Group, Place, Plan
 from lightning_lr.control.progress import Progress
-from lightning_lr.control.resume import a_few, resume
+from lightning_lr.control.resume import a_few, restart, resume
 from lightning_lr.control.state import SavedRule, State
 from lightning_lr.optim.binding import Binding
 from lightning_lr.schedules.lengths import Length
@@ -51,7 +51,10 @@ class Engine:
         self.change_of_plan: str | None = None
         groups, known = binding.groups(), {group.place: group for group in saved.state.groups} if saved else {}
         if saved is None:
-            self.controller = Controller(plan, State(binding.hyperparameter, groups, progress))
+            state = State(binding.hyperparameter, groups, progress)
+            if on_change == "restart" and progress.step:  # From a checkpoint that was made without this rule.
+                restart(state, plan, self.held_values())
+            self.controller = Controller(plan, state)
         else:
             groups = [
                 replace(known[g.place], settings=g.settings) if g.place in late and g.place in known else g
@@ -83,7 +86,8 @@ class Engine:
         return dict(zip((slot.place for slot in self.binding.slots), self.binding.read(), strict=True))
 
     def next_values(self) -> dict[Place, float]:
-        return dict(zip(self.controller.baseline.places, self.controller.values(), strict=True))
+        """Before the manual scale, which goes on applying to whatever starts from them."""
+        return dict(zip(self.controller.baseline.places, self.controller.without("scale").values(), strict=True))
 
     def observe(self, metric: float, *, may_cut: bool = True) -> Decision:
         num_bad_readings = self.controller.count_reading(metric)

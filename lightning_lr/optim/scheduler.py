@@ -7,11 +7,13 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from lightning_lr.control import codec
+from lightning_lr.control.cooldown import Cooldown
 from lightning_lr.control.describe import plan_warnings
 from lightning_lr.control.history import Event
-from lightning_lr.control.plan import Plan
+from lightning_lr.control.plan import Place, Plan
 from lightning_lr.control.plateau import Plateau
 from lightning_lr.control.progress import Progress
+from lightning_lr.control.state import State
 from lightning_lr.optim.binding import Binding, GroupSelection, normalize_hyperparameter, normalize_selection
 from lightning_lr.optim.engine import Engine
 from lightning_lr.optim.pace import SEVERAL, UpdateCounter
@@ -20,6 +22,7 @@ from lightning_lr.schedules import checks
 from lightning_lr.schedules.base import Schedule, as_schedule, plain_run
 from lightning_lr.schedules.choices import OnChange
 from lightning_lr.schedules.decays import Constant
+from lightning_lr.schedules.run import converting_to_steps
 from lightning_lr.schedules.value import as_value
 
 
@@ -34,7 +37,8 @@ class ScheduledLR(LRScheduler):
         plateau: A plateau rule, fed through `observe`.
         groups: The groups to schedule, by name or index. By default all.
         hyperparameter: The key of the groups to schedule.
-        on_change: What follows when loaded state has another plan: "follow", "smooth" or "keep".
+        on_change: What follows when loaded state has another plan: "follow", "smooth", "keep" or "restart".
+        cooldown: A closing fall, on `start_cooldown()`, a plateau or loading state. Your loop must stop by itself.
     """
 
     _steps_once_an_update = True
@@ -50,6 +54,7 @@ class ScheduledLR(LRScheduler):
         groups: GroupSelection = None,
         hyperparameter: str = "lr",
         on_change: OnChange = "follow",
+        cooldown: Cooldown | None = None,
     ) -> None:
         # The base constructor is left out: it only patches the optimizer to warn of the order of calls.
         if not hasattr(optimizer, "param_groups"):
@@ -58,6 +63,14 @@ class ScheduledLR(LRScheduler):
         self.optimizer = optimizer
         self._plan = Plan(as_schedule(schedule), as_value(Plateau, plateau), plain_run(total, steps_per_epoch))
         self._on_change = checks.choice("on_change", on_change, OnChange)
+        self._cooldown = cooldown = as_value(Cooldown, cooldown)
+        if cooldown is not None:
+            if cooldown.when == "deadline" or cooldown.trigger_file is not None:
+                raise ValueError("A deadline and a trigger_file need a Trainer: call start_cooldown() from your loop.")
+            if cooldown.when == "plateau" and plateau is None:
+                raise ValueError('Cooldown(when="plateau") starts in place of a cut: pass plateau=Plateau(...) too.')
+            with converting_to_steps(cooldown):
+                cooldown._steps(self._plan.run, 0)
         binding = Binding([optimizer], normalize_hyperparameter(hyperparameter), None, normalize_selection(groups))
         if binding.missing():
             raise ValueError(binding.describe_missing())
@@ -133,8 +146,43 @@ class ScheduledLR(LRScheduler):
             reading = float(metric)
         except (TypeError, ValueError, RuntimeError):
             raise ValueError(f"The metric {checks.brief(metric)} is not a scalar: give one number.") from None
-        if self._caught_up().observe(reading).cut:
+        cools = self._cooldown is not None and self._cooldown.when == "plateau"
+        if self._caught_up().observe(reading, may_cut=not cools).stalled:
+            if cools:
+                self._cool(
+                    controller.state, self._engine.next_values(), f"the metric, at {reading:.6g}, has stopped improving"
+                )
             self._engine.write()
+
+    def set_scale(self, factor: float, over: int = 0) -> None:
+        """Multiply the curve by a factor from the next update on. `set_scale(1)` undoes it.
+
+        Args:
+            factor: Any positive number. With several processes, give each the same one.
+            over: The steps in which to get there, in a straight line.
+        """
+        self._caught_up().controller.set_scale(
+            checks.number("factor", factor, above=0), checks.whole_number("over", over)
+        )
+        self._engine.write()
+
+    def start_cooldown(self) -> None:
+        """Start the cooldown at the next update, unless it has started.
+
+        Raises:
+            ValueError: If there is no `Cooldown(when="request")`.
+        """
+        if self._cooldown is None or self._cooldown.when != "request":
+            raise ValueError('start_cooldown() needs a cooldown to start: pass cooldown=Cooldown(..., when="request").')
+        self._cool(self._caught_up().controller.state, self._engine.next_values(), "on request")
+        self._engine.write()
+
+    def _cool(self, state: State, values: dict[Place, float], reason: str) -> None:
+        if self._cooldown is not None and state.cooling is None:
+            step = int(state.progress.step)
+            state.begin_cooldown(
+                self._cooldown._from(values, step, self._cooldown._steps(self._plan.run, step)), reason
+            )
 
     @property
     def events(self) -> list[Event]:
@@ -185,6 +233,10 @@ class ScheduledLR(LRScheduler):
             ValueError: If the state is damaged, or from a later release. Nothing has changed then.
         """
         saved, binding = codec.decode(state_dict), self._engine.binding
+        if saved.run.budget is not None and self._on_change == "keep":
+            raise ValueError("This state follows a budget, which needs ScheduleCallback.")
+        if self._cooldown is not None and self._cooldown.when == "resume":
+            self._cool(saved.state, saved.unscaled_values, "at the resume")
         added = binding.adopt_new_groups()
         self._engine = Engine(self._plan, binding, saved.state.progress, saved, self._on_change)
         if self._engine.change_of_plan:

@@ -102,7 +102,12 @@ def _plan(trainer: Trainer) -> Preview:
     for rule in fit.rules:
         controller, run = rule.engine.controller, rule.engine.controller.plan.run
         limits = rule.limits()
-        if limits.total is not None and rule.rule.cooldown is None and controller.state.cooling is None:
+        if (
+            limits.total is not None
+            and run.budget is None
+            and rule.rule.cooldown is None
+            and controller.state.cooling is None
+        ):
             diagnostics.check_length(controller, limits.total, Warner(trainer))
         result._tracks.append(Track(controller, run.end if limits.end is None else limits.end))
         result.unknowns += unknowns_of(rule.rule, controller)

@@ -68,6 +68,9 @@ class _ExplainedRule:
             "total_steps": self.saved.run.total_steps,
             "step": state.progress.step,
             "epoch": state.progress.epoch,
+            "budget": self.saved.run.budget,
+            "consumed": None if self.saved.run.budget is None else state.progress.consumed,
+            "scale": state.scale_in_use,
             "values": {}
             if self.loop.handed_to_swa
             else {group.name: self.saved.values[group.place] for group in state.groups},
@@ -85,6 +88,10 @@ class _ExplainedRule:
         if self.track is not None:
             lines.append(f"Plan: {describe.summary(self.track.controller.baseline)}.")
         lines.append(f"Reached step {step:,.0f}{f' of {total:,}' if total else ''}, in epoch {epoch}.")
+        if (budget := self.saved.run.budget) is not None:
+            lines.append(f"Consumed {state.progress.consumed:,.0f} of {budget:,.0f} {self.saved.run.interval}s.")
+        if state.scale is not None:
+            lines.append(f"The scale that was set during the run is {state.scale_in_use:.4g}.")
         lines += [line for line in (self._plateau_line(), self._cooldown_line(), self.no_future) if line]
         rows = [
             ["group", "peak", "value now"],
@@ -127,10 +134,14 @@ class _ExplainedRule:
             points[event["step"]] = event["after"]
         steps = sorted(points)
         lines = [Line(f"{name}, past", steps, [points[step] for step in steps])]
-        if self.track is not None and not self.no_future and self.track.unit == "step":
+        if self.track is not None and not self.no_future and self.track.unit != "epoch":
             lines += [Line(f"{name}, planned", rest.steps, rest.values, True) for rest in planned_lines(self.track, 1)]
-        marks = [(event["step"], event["kind"].replace("_", " ")) for event in events]
-        return Chart(describe_form(self.saved.schedule), "step", lines, marks)
+        unit = "step" if self.saved.run.budget is None else self.saved.run.interval
+        marks = [
+            (event["step"] if unit == "step" else event.get("consumed", 0), event["kind"].replace("_", " "))
+            for event in events
+        ]
+        return Chart(describe_form(self.saved.schedule), unit, lines, marks)
 
 
 def _finite(value: object) -> object:
@@ -159,6 +170,6 @@ class Explanation:
         return [rule.chart() for rule in self.rules]
 
     def _rows(self) -> Iterator[list[object]]:
-        yield ["line", "step", "value"]
+        yield ["line", self._charts()[0].unit, "value"]
         for line in (line for chart in self._charts() for line in chart.lines):
             yield from ([line.name, step, value] for step, value in zip(line.steps, line.values, strict=True))

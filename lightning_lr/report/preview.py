@@ -1,7 +1,7 @@
 """`Preview`: what a run's rules will do, as text, pictures and numbers."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from lightning_lr.control import describe
@@ -18,6 +18,7 @@ from lightning_lr.schedules.lengths import MAX_LENGTH
 from lightning_lr.trainer.rule import Rule
 
 MOST_CSV_ROWS = 200_000
+_MOST_VALUES = 10**7
 _MOST_PHASES = 24
 
 
@@ -37,6 +38,8 @@ class Preview:
         """Under each logged key, the value of every update to come. For a very long run, use `at`."""
         values: dict[str, list[float]] = {}
         for track in self._tracks:
+            if track.end - track.start > _MOST_VALUES:
+                raise ValueError(f"values() lists at most {_MOST_VALUES:,} {track.unit}s: use at() or save().")
             rows = [track.at(step) for step in range(track.start, track.end)]
             values |= {name: [row[index] for row in rows] for index, name in enumerate(track.names)}
         return values
@@ -107,7 +110,9 @@ def _phases(track: Track) -> list[tuple[str, int, int]]:
 
 
 def unknowns_of(rule: Rule, controller: Controller) -> list[str]:
-    unknowns = []
+    unknowns = [f"the scale that {rule.scale_file} sets."] if rule.scale_file else []
+    if controller.baseline.interval != controller.plan.run.interval:
+        unknowns.append(f"how many {controller.plan.run.interval}s the warmup's steps take.")
     if controller.state.cooling is None:
         if controller.plan.plateau is not None:
             unknowns.append(f"plateau cuts, which depend on {controller.plan.plateau.monitor}.")
@@ -125,11 +130,14 @@ def preview_rule(rule: Rule, total_steps: float | None, steps_per_epoch: float |
         raise ValueError(f"total_steps is beyond the limit of {MAX_LENGTH:.0e}: give a shorter run.")
     if rule.interval == "epoch" and steps_per_epoch is None:
         raise ValueError("This schedule counts epochs: give --steps_per_epoch.")
-    plan = Plan(rule.schedule, rule.plateau, plain_run(total, steps_per_epoch, rule.interval))
+    run = plain_run(total, steps_per_epoch, rule.interval)
+    if rule.budget is not None:
+        run = replace(run, interval=rule.budget._unit, budget=rule.budget._total)
+    plan = Plan(rule.schedule, rule.plateau, run)
     controller = _on_one_group(plan, rule.hyperparameter, checks.number("peak", rule.peak or peak))
     idle = describe.foreseen_idle_epoch(controller)
     return Preview(
-        [Track(controller, total)],
+        [Track(controller, total if rule.budget is None else run.end)],
         describe.plan_warnings(controller) + ([idle] if idle else []),
         unknowns_of(rule, controller),
     )
@@ -143,7 +151,7 @@ def sketch(schedule: Schedule) -> bytes | None:
     assumed += [f"{size} steps an epoch" for _, size in run.epoch_sizes]
     unit = f"step (assuming {', '.join(assumed)})" if assumed else "step"
     try:
-        return drawing.picture([Chart(repr(schedule), unit, planned_lines(Track(controller, run.total)))], "png")
+        return drawing.picture([Chart(repr(schedule), unit, planned_lines(Track(controller, run.end)))], "png")
     except MissingExtraError:
         return None
 

@@ -40,14 +40,15 @@ class Track:
         if cooling is not None and cooling.second is not None:
             return self.start + 1  # Time drives it, so no later step is known.
         if cooling is not None and cooling.stop:
-            return cooling.step + int(cooling.length)
+            return math.ceil((cooling.step if cooling.consumed is None else cooling.consumed) + cooling.length)
         if self.known_end is not None:
             return self.known_end
         shown = curve.length or max(4 * curve.warmup, _SHORTEST_OPEN_END if self.unit == "step" else 100)
         return max(self.run.position(shown), 2 * self.start)
 
     def at(self, step: int) -> list[float]:
-        return self.controller.values(Progress(step, self._tick(step)))
+        """Under a budget, `step` is an amount. Its steps are not known, so a warmup in steps is drawn that short."""
+        return self.controller.values(Progress(step, self._tick(step), 0, step))
 
     def _tick(self, step: int) -> int:
         run = self.run

@@ -88,7 +88,7 @@ class Schedule(Value):
             raise ValueError(f"values() lists at most {_MOST_VALUES:,} steps: for a longer run, use a preview.")
         peak = checks.number("peak", peak)
         curve = resolve(self, Span.of(run, peak))
-        return [curve.values(step, [peak])[0] for step in range(run.total or 0)]
+        return [curve.values(step, [peak])[0] for step in range(run.total_steps or 0)]
 
     def __mul__(self, other: "Schedule") -> "Schedule":
         if not isinstance(other, Schedule):
@@ -114,7 +114,7 @@ class Schedule(Value):
         return users_curve(self.factor, span, type(self).__name__)
 
     def _curve(self, span: Span) -> Curve:
-        warmup: float = span.ticks(self.warmup)
+        warmup = span.warmup_ticks(self.warmup)
         if self.warmup and span.warmup is not None:
             warmup, span = span.warmup, replace(span, warmup=None)
         span = span.fitted(self.length)

@@ -1,8 +1,9 @@
-"""Curves that take a level from elsewhere: a floor, or the end of the curve before."""
+"""Curves that take a level or a start from elsewhere: a floor, the end of the curve before, a restart."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
-from lightning_lr.schedules.curves import Curve, InPeak, Level, Phase, Segments
+from lightning_lr.schedules.curves import Curve, InPeak, Level, Phase, Segments, shifted_phases
 
 
 class Floored(Curve):
@@ -50,3 +51,25 @@ class ContinuousSegments(Segments):
         if slope > 0:
             return curve.at(tick, max(entry - offset, 0.0) / slope)
         return curve.at(tick, peak) + entry  # It starts from 0, so no peak would lift its start.
+
+
+class Delayed(Curve):
+    """A curve that starts later, as when a schedule is started again within a run."""
+
+    def __init__(self, curve: Curve, start: float) -> None:
+        self.curve, self.start = curve, start
+        self.in_peak, self.sets_other_keys = curve.in_peak, curve.sets_other_keys
+        self.warmup = curve.warmup and start + curve.warmup
+        self.length = None if curve.length is None else start + curve.length
+
+    def at(self, tick: float, peak: float) -> float:
+        return self.curve.at(max(tick - self.start, 0), peak)
+
+    def values(self, tick: float, peaks: Sequence[float], scale: float = 1.0) -> list[float]:
+        return self.curve.values(max(tick - self.start, 0), peaks, scale)
+
+    def other_keys(self, tick: float) -> list[dict[str, Any]]:
+        return self.curve.other_keys(max(tick - self.start, 0))
+
+    def phases(self, since: float = 0) -> Iterator[Phase]:
+        return shifted_phases(self.curve, self.start, since)

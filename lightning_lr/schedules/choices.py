@@ -18,4 +18,4 @@ Mode: TypeAlias = Literal["min", "max"] | AnySpelling
 ThresholdMode: TypeAlias = Literal["rel", "abs"] | AnySpelling
 When: TypeAlias = Literal["request", "resume", "plateau", "deadline"] | AnySpelling
 Interval: TypeAlias = Literal["step", "epoch"] | AnySpelling
-OnChange: TypeAlias = Literal["follow", "smooth", "keep"] | AnySpelling
+OnChange: TypeAlias = Literal["follow", "smooth", "keep", "restart"] | AnySpelling

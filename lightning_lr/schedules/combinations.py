@@ -147,7 +147,7 @@ class Repeat(Schedule):
         return self.cycles is not None and not self._shares_the_run
 
     def _body(self, span: Span, warmup: float) -> Curve:
-        span = replace(span, warmup=None)
+        span = replace(span, warmup=None, step_warmups=None)
         inner, fixed = self.schedule, None
         if self.period is not None:
             period = period_of(span, self.period)

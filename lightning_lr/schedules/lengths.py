@@ -14,7 +14,7 @@ MAX_LENGTH = 10**15  # Floats still count in ones here.
 WHOLE_RUN = "100%"
 
 _MAX_CHARACTERS = 64
-_TEXT = re.compile(r"(\+?(?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:e[+-]?\d{1,3})?)\s*([a-z%]*)", re.ASCII)
+_TEXT = re.compile(r"(\+?(?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:e[+-]?\d{1,3})?)\s*([a-z%]*(?: [a-z]+)?)", re.ASCII)
 _UNITS = {
     "": ("", 1),
     "%": ("%", 1),
@@ -23,21 +23,35 @@ _UNITS = {
     **dict.fromkeys(["s", "sec", "secs", "second", "seconds"], ("s", 1)),
     **dict.fromkeys(["min", "mins", "minute", "minutes"], ("s", 60)),
     **dict.fromkeys(["h", "hr", "hour", "hours"], ("s", 3600)),
+    **dict.fromkeys(["d", "day", "days"], ("s", 86400)),
+    **dict.fromkeys(["sample", "samples"], (" samples", 1)),
+    **dict.fromkeys(["tok", "token", "tokens"], (" tokens", 1)),
 }
+_UNITS |= {
+    f"{prefix}{space}{word}": (unit, multiple)
+    for word, (unit, _) in _UNITS.items()
+    if unit in (" steps", " samples", " tokens")
+    for prefix, multiple in (("k", 10**3), ("m", 10**6), ("b", 10**9), ("g", 10**9), ("t", 10**12))
+    for space in ("", " ")
+} | {"k": ("", 10**3)}  # A bare "5m" might be minutes, and "1B" is more likely tokens than steps.
+
+BUDGET_UNITS = {" samples": "sample", " tokens": "token", "s": "second"}
 
 
 class Amount(NamedTuple):
-    """A parsed length. The unit is `""` (ticks), `" steps"`, `"ep"`, `"%"` or `"s"`."""
+    """A parsed length. The unit is `""` (ticks), `" steps"`, `"ep"`, `"%"` or one of `BUDGET_UNITS`."""
 
     size: Decimal
     unit: str
 
 
-def parse(value: object, name: str = "length", *, allow_time: bool = False) -> Amount:
+def parse(value: object, name: str = "length") -> Amount:
     def refuse(reason: str) -> ValueError:
         return ValueError(f"{name}={brief(value)} {reason}.")
 
-    spellings = 'write a count (500), "500 steps", epochs ("2ep") or a share of the run ("5%")'
+    spellings = (
+        'write a count (500), "500 steps", epochs ("2ep"), a share of the run ("5%") or of a budget ("2M tokens")'
+    )
     too_long = f"is beyond the limit of {MAX_LENGTH:.0e}: give a shorter length"
     if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
         raise refuse(f"is not a length: {spellings}")
@@ -51,8 +65,6 @@ def parse(value: object, name: str = "length", *, allow_time: bool = False) -> A
         raise refuse(f"is not a length: {spellings}")
     unit, multiple = _UNITS[match[2]]
     size = Decimal(match[1]) * multiple
-    if unit == "s" and not allow_time:
-        raise refuse(f'is a time, which only Cooldown(when="deadline") takes: {spellings}')
     if unit == "" and size == 1 and not match[1].lstrip("+").isdigit():
         raise refuse('is ambiguous: write 1 for one step or epoch, or "100%" for the whole run')
     if unit == "" and 0 < size < 1:
@@ -61,14 +73,14 @@ def parse(value: object, name: str = "length", *, allow_time: bool = False) -> A
         raise refuse('is more than the whole run: give at most "100%", or a count of steps')
     if size > MAX_LENGTH:
         raise refuse(too_long)
-    if unit in ("", " steps") and size != size.to_integral_value():
+    if unit in ("", " steps", " samples", " tokens") and size != size.to_integral_value():
         raise refuse(f"is not a whole number: {spellings}")
     return Amount(size, unit)
 
 
-def normalize(name: str, value: object, *, positive: bool = False, allow_time: bool = False) -> int | str:
+def normalize(name: str, value: object, *, positive: bool = False) -> int | str:
     """The one spelling that a length is stored and compared in."""
-    size, unit = parse(value, name, allow_time=allow_time)
+    size, unit = parse(value, name)
     if size == 0 and positive:
         raise ValueError(f"{name}={brief(value)} is empty: give a length above 0.")
     if unit == "" or size == 0:

@@ -47,9 +47,10 @@ def period_of(span: Span, *lengths: Length) -> Period:
     other_unit = "ep" if span.run.interval == "step" else " steps"
     amounts = [amount for amount in map(parse, lengths) if amount.size]
     converted = [amount.unit == other_unit for amount in amounts]
-    if len(span.run.epoch_sizes) > 1 and all(converted):
+    uneven = len(span.run.epoch_sizes) > 1 and span.run.budget is None
+    if uneven and all(converted):
         return UnevenPeriod(sum((Fraction(amount.size) for amount in amounts), Fraction(0)), span)
-    if len(span.run.epoch_sizes) > 1 and any(converted):
+    if uneven and any(converted):
         span.warnings.append(
             f"The lengths {' and '.join(map(repr, lengths))} are in different units, so they repeat as they fall at "
             "first, though later epochs have another size. Give both in epochs."

@@ -10,7 +10,7 @@ from fractions import Fraction
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
-from lightning_lr.schedules.lengths import WHOLE_RUN, Length, parse
+from lightning_lr.schedules.lengths import BUDGET_UNITS, WHOLE_RUN, Length, parse
 
 
 class UnknownLengthError(ValueError):
@@ -42,6 +42,7 @@ class Run:
     total_epochs: int | None = None
     epoch_sizes: tuple[tuple[int, int], ...] = ()
     interval: str = "step"
+    budget: float | None = None  # Where it is set, `interval` is its unit.
 
     @classmethod
     def limited(
@@ -60,18 +61,22 @@ class Run:
         return cls(steps, None if steps is None else math.ceil(endless.epoch_at(steps)), epoch_sizes, interval)
 
     @property
-    def total(self) -> int | None:
+    def total(self) -> float | None:
         """The run's length in ticks."""
+        if self.budget is not None:
+            return self.budget
         return self.total_steps if self.interval == "step" else self.total_epochs
 
     @property
     def unit(self) -> str:
         """What positions are shown in: steps, unless the ticks are epochs of unknown size."""
-        return "step" if self.epoch_sizes else self.interval
+        return "step" if self.epoch_sizes and self.budget is None else self.interval
 
     @property
     def end(self) -> int | None:
         """The run's length in that unit."""
+        if self.budget is not None:
+            return math.ceil(self.budget)
         return self.total_steps if self.unit == "step" else self.total_epochs
 
     def position(self, tick: float) -> int:
@@ -100,6 +105,18 @@ class Run:
         return [first for first, _ in self.epoch_sizes], [0, *accumulate(lengths)]
 
 
+def _wrong_unit(length: Length, unit: str, run: Run) -> ValueError:
+    if run.budget is None:
+        return ValueError(
+            f"The length {length!r} is in {BUDGET_UNITS[unit]}s, and this run counts {run.interval}s. Give the "
+            f"callback a budget= in {BUDGET_UNITS[unit]}s, or give the length in steps, epochs or percent."
+        )
+    return ValueError(
+        f"The length {length!r} is not in {run.interval}s, which this run counts, and how many a step or an epoch "
+        f"takes is not known in advance. Give it in {run.interval}s or percent: only the first warmup may be in steps."
+    )
+
+
 class GroupSettings(NamedTuple):
     """A parameter group, for a schedule that needs more of it than the peak."""
 
@@ -124,6 +141,8 @@ class Span:
     first_peak: float = 1.0
     warnings: list[str] = field(default_factory=list)
     groups: tuple[GroupSettings, ...] = ()
+    # Under a budget, collects a warmup that is given in steps. None where there can be no such warmup.
+    step_warmups: list[int] | None = field(default_factory=list)
 
     @classmethod
     def of(cls, run: Run, first_peak: float = 1.0, warmup: float | None = None) -> "Span":
@@ -133,7 +152,7 @@ class Span:
         if ticks == 0:
             return self
         available = None if self.available is None else max(self.available - ticks, 0)
-        return replace(self, start=self.start + ticks, available=available, warmup=None)
+        return replace(self, start=self.start + ticks, available=available, warmup=None, step_warmups=None)
 
     def near_end(self) -> "Span":
         """Where to measure a closing phase: epochs may be shorter there than at the start."""
@@ -156,8 +175,18 @@ class Span:
         """The span of a schedule with that `length`."""
         return self if length is None or length == WHOLE_RUN else replace(self, available=self.ticks(length))
 
-    def ticks(self, length: Length) -> int:
+    def warmup_ticks(self, length: Length) -> float:
+        """Under a budget, one in steps stands for as many ticks until it has ended and its real length is known."""
+        size, unit = parse(length)
+        if self.run.budget is None or not size or unit not in ("", " steps") or self.step_warmups is None:
+            return self.ticks(length)
+        self.step_warmups.append(int(size))
+        return int(size)
+
+    def ticks(self, length: Length) -> float:
         exact = self.exact_ticks(length)
+        if self.run.interval == "second":
+            return float(exact)
         if 0 < exact < Fraction(1, 2):
             unit = self.run.interval
             self.warnings.append(
@@ -171,6 +200,8 @@ class Span:
         size, run, start = Fraction(amount), self.run, Fraction(self.start)
         if unit == "%":
             return size * Fraction(self._known(self.percent_base)) / 100
+        if size and BUDGET_UNITS.get(unit) != (None if run.budget is None else run.interval):
+            raise _wrong_unit(length, unit, run)
         if unit == "ep" and run.interval == "step":
             return run.step_at(run.epoch_at(start) + size) - start
         if unit == " steps" and run.interval == "epoch":
@@ -182,5 +213,5 @@ class Span:
             unit = self.run.interval
             self.warnings.append(
                 f"{what} lies beyond the end, after {self.available:g} {unit}s, and is never reached. "
-                f"Shorten it; plain numbers count {unit}s here."
+                f"Shorten it{f'; plain numbers count {unit}s here' if self.run.budget is None else ''}."
             )

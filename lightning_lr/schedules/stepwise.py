@@ -184,7 +184,7 @@ class _Points(Mapping[int | str, float]):
         return len(self._points)
 
 
-def _ticks(name: str, positions: Sequence[Length], span: Span) -> list[int]:
+def _ticks(name: str, positions: Sequence[Length], span: Span) -> list[float]:
     ticks = [span.ticks(position) for position in positions]
     if ticks != sorted(ticks):
         raise ValueError(

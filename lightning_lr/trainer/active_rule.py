@@ -14,15 +14,17 @@ from lightning_lr.control.resume import goal_of
 from lightning_lr.optim.binding import group_labels
 from lightning_lr.optim.engine import Engine
 from lightning_lr.schedules.run import Run, converting_to_steps
-from lightning_lr.trainer import cooldowns, final_checkpoint, other_callbacks
+from lightning_lr.trainer import cooldowns, other_callbacks
 from lightning_lr.trainer.checkpoint import Saved, SavedLoop
 from lightning_lr.trainer.claims import Claim
 from lightning_lr.trainer.cooldowns import CooldownTrigger
 from lightning_lr.trainer.messages import Warner, announce, say
+from lightning_lr.trainer.meter import Meter
 from lightning_lr.trainer.monitor import Monitor
 from lightning_lr.trainer.ownership import GivenUp
 from lightning_lr.trainer.run_length import RunLength
-from lightning_lr.trainer.tracker import LoopTracker
+from lightning_lr.trainer.steering import Steering
+from lightning_lr.trainer.tracker import LoopTracker, Position
 
 
 class ActiveRule:
@@ -50,7 +52,14 @@ class ActiveRule:
             if earlier
             else ((), 0)
         )
-        plan = Plan(rule.schedule, rule.plateau, run_length.measure(rule.interval, rule.total_steps, *past))
+        run = run_length.measure(rule.interval, rule.total_steps, *past)
+        self.meter = Meter.for_rule(trainer, rule, run)
+        if self.meter is not None:
+            run, progress = self._on_budget(run), self._resume_meter(self.meter, progress, saved)
+        plan = Plan(rule.schedule, rule.plateau, run)
+        self.batches_counted = tracker.position.batches
+        self._limits_checked = False
+        self.steering = Steering(trainer, rule.scale_file, loop.scale_requested, warn)
         self.leaves_cooldown = bool(
             earlier and earlier.state.cooling and earlier.state.cooling.finished and not rule.cooldown
         )
@@ -60,14 +69,14 @@ class ActiveRule:
 
         self.trigger: CooldownTrigger | None = None
         if rule.cooldown is not None and (earlier is None or earlier.state.cooling is None):
-            limits = run_length.measure(rule.interval, None, *past)
-            self.trigger = CooldownTrigger(trainer, rule.cooldown, limits, progress.step, loop.cooldown_requested, warn)
+            limits = self._on_budget(run_length.measure(rule.interval, None, *past))
+            self.trigger = CooldownTrigger(trainer, rule.cooldown, limits, progress, loop.cooldown_requested, warn)
         branch = self.trigger if rule.cooldown is not None and rule.cooldown.when == "resume" else None
 
         if earlier is not None:
             earlier.state.progress = progress
             if branch:  # Before the plans are compared, since the new one must not move where it starts.
-                branch.begin(earlier.state, earlier.values, "at the resume")
+                branch.begin(earlier.state, earlier.unscaled_values, "at the resume")
         if rule.peak is not None:
             claim.binding.set_highest_peak(rule.peak, late)
         lost = [group.description for group in given_up if group.was_in(earlier)]
@@ -85,6 +94,27 @@ class ActiveRule:
         self.last_used: list[float] = []
         self._last_moving_epoch = progress.epoch if loop.epoch_batches else None
         self._warn_of_plan()
+
+    def _on_budget(self, run: Run) -> Run:
+        return run if self.meter is None else replace(run, interval=self.meter.unit, budget=self.meter.size)
+
+    def _resume_meter(self, meter: Meter, progress: Progress, saved: Saved | None) -> Progress:
+        """A resume on another clock cannot know how much was consumed, unless the Trainer's Timer does."""
+        if saved is not None and saved.loop.tally is not None and saved.rule.run.interval == meter.unit:
+            meter.resume(saved.loop.tally)
+            return replace(progress, consumed=saved.rule.state.progress.consumed)
+        if progress.step and self.rule.budget is not None and self.rule.on_change != "restart":
+            raise ValueError(
+                f"The checkpoint does not say how many {meter.unit}s were consumed in its {progress.step:.0f} steps. "
+                'Resume without budget=, or pass on_change="restart" to start the budget and the schedule here.'
+            )
+        return replace(progress, consumed=meter.total)
+
+    @property
+    def ends_the_run(self) -> bool:
+        state, budget = self.engine.controller.state, self.engine.controller.plan.run.budget
+        spent = budget is not None and self.rule.budget is not None and state.progress.consumed >= budget
+        return spent or (state.cooling is not None and state.cooling.ends_the_run)
 
     def _warn_of_plan(self) -> None:
         controller, warmup = self.engine.controller, self.rule.new_group_warmup
@@ -110,6 +140,7 @@ class ActiveRule:
             controller.plan.plateau,
             self.trigger,
             str(self._run_length),
+            self.meter,
             step and f"resumed at step {step}",
         ]
         say("; ".join(str(part) for part in parts if part))
@@ -117,7 +148,17 @@ class ActiveRule:
             say(f"{binding.describe_missing()} Waiting for it to be added.")
         if cooling is not None and cooling.ends_the_run:
             self._warn("The checkpoint ends a cooldown, so the run stops here. Leave the Cooldown out to train on.")
+        elif self.ends_the_run:
+            self._warn("The checkpoint has spent its budget, so the run stops here. Raise the budget to train on.")
+        if self.ends_the_run:
             self._trainer.should_stop = True
+        self._steer(first=True)
+
+    def _steer(self, first: bool = False) -> None:
+        controller = self.engine.controller
+        if request := self.steering.due(self.batches_counted, controller.state.progress.step, first):
+            announce(controller.set_scale(*request))
+            self._write()
 
     @property
     def counts_readings(self) -> bool:
@@ -140,6 +181,7 @@ class ActiveRule:
     def before_batch(self) -> None:
         engine = self.engine
         state = engine.controller.state
+        self._steer()
         if state.cooling is None:
             if self.trigger is not None and self.trigger.begin_if_due(engine, self._tracker.position.batches):
                 self._write()
@@ -153,11 +195,16 @@ class ActiveRule:
         if self._last_moving_epoch != progress.epoch and any(values):
             self._last_moving_epoch = progress.epoch
         if progress.step >= state.history.next_sample and values:
-            state.history.sample(progress.step, values[0])
+            state.history.sample(progress.step, progress.step if self.meter is None else progress.consumed, values[0])
 
-    def advance(self, before: Progress) -> None:
-        controller, progress = self.engine.controller, self._tracker.position.progress
+    def advance(self, earlier: Position) -> None:
+        controller, before, (progress, batches, *_) = self.engine.controller, earlier.progress, self._tracker.position
         self.undo_other_writes()
+        if self.meter is not None:
+            progress = self._metered(
+                self.meter, progress, trained=batches != earlier.batches, moved=progress.step != before.step
+            )
+        self.batches_counted = batches
         controller.advance(progress)
         if progress.epoch != before.epoch:
             idle = self._last_moving_epoch != before.epoch and progress.step - before.epoch_start > 1
@@ -168,22 +215,34 @@ class ActiveRule:
         elif progress.step == before.step:
             return
         self._write_ahead()
-        if controller.state.cooling is not None and controller.state.cooling.ends_the_run:
+        if self.ends_the_run:
             self._trainer.should_stop = True
+
+    def _metered(self, meter: Meter, progress: Progress, *, trained: bool, moved: bool) -> Progress:
+        """An update uses the amount consumed before its first batch, and the clock never goes back."""
+        consumed = self.engine.controller.state.progress.consumed
+        if trained:
+            meter.after_batch()
+        if not self._limits_checked and self.rule.budget is not None:
+            self._limits_checked, limit = True, self.limits().total_steps
+            meter.check_limits(None if limit is None else limit - progress.step, self._warn)
+        return Progress(
+            progress.step, progress.epoch, progress.epoch_start, max(consumed, meter.total) if moved else consumed
+        )
 
     def limits(self) -> Run:
         """The run as the Trainer bounds it, whatever `total_steps` says."""
         run, progress = self.engine.controller.plan.run, self._tracker.position.progress
-        return self._run_length.measure(run.interval, None, run.epoch_sizes, progress.epoch)
+        return self._on_budget(self._run_length.measure(self.rule.interval, None, run.epoch_sizes, progress.epoch))
 
     def replan(self, *, epoch_ended: bool) -> None:
         """Compare the run with the plan, and take it up where it differs."""
-        controller, progress = self.engine.controller, self._tracker.position.progress
+        controller, progress = self.engine.controller, self.engine.controller.state.progress
         planned = controller.plan.run
         if self.handed_to_swa or (self.engine.change_of_plan and self.rule.on_change == "keep"):
             return
         past = self._run_length.real_past(planned, progress) if epoch_ended else planned.epoch_sizes
-        run = self._run_length.measure(planned.interval, self.rule.total_steps, past, progress.epoch)
+        run = self._on_budget(self._run_length.measure(self.rule.interval, self.rule.total_steps, past, progress.epoch))
         if run != planned:
             self.undo_other_writes()
             event = replan(controller, run)
@@ -230,8 +289,6 @@ class ActiveRule:
         controller, cooling = self.engine.controller, self.engine.controller.state.cooling
         if cooling is not None and cooling.second is not None:
             controller.cool_to(cooldowns.elapsed(self._trainer) - cooling.second + cooldowns.CLOCK_SLACK)
-        if cooling is not None and cooling.ends_the_run:
-            final_checkpoint.conclude(self._trainer, self._tracker.position)
 
     def _write(self) -> None:
         binding, self._write_failed = self.engine.binding, False
@@ -255,7 +312,7 @@ class ActiveRule:
         self._warn(
             f"Other code wrote the {self.rule.hyperparameter} of group {group_labels(slot.optimizer)[slot.index]!r}, "
             "which ScheduleCallback owns and sets back. To leave a group to that code, "
-            "list only the others in groups=.",
+            "list only the others in groups=. To change the rate during the run, call set_scale().",
             topic=f"other writer of {self.claim.key}",
         )
         binding.write(binding.written)

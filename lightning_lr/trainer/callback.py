@@ -1,6 +1,7 @@
 """`ScheduleCallback`: one rule's options. It forwards Lightning's hooks to the coordinator of the fit."""
 
 import functools
+import os
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -9,10 +10,12 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_lr.compat.paddle import LearningRateDecay
+from lightning_lr.control.budget import Budget
 from lightning_lr.control.cooldown import Cooldown
 from lightning_lr.control.history import Event
 from lightning_lr.control.plateau import Plateau
 from lightning_lr.optim.binding import GroupSelection
+from lightning_lr.schedules import checks
 from lightning_lr.schedules.base import Schedule
 from lightning_lr.schedules.choices import Interval, OnChange
 from lightning_lr.schedules.lengths import Length
@@ -44,11 +47,13 @@ class ScheduleCallback(EitherCallback):
         hyperparameter: Any numeric key of a group, such as "weight_decay", "momentum" or "betas.1".
         new_group_warmup: The warmup of a group that is added during the run.
         total_steps: The run's length, in place of the one found from the Trainer.
-        on_change: On resuming under another plan: "follow" the new one, "smooth" the way to it, or "keep"
-            the saved one.
+        on_change: On resuming under another plan: "follow" the new one, "smooth" the way to it, "keep"
+            the saved one, or "restart" the schedule over what is left of the run.
         log: Whether the value goes to the loggers, the progress bar and callback_metrics.
         peak: The peak of the highest group, in place of the optimizer's own. The others keep their ratio to it.
         replace_scheduler: Drop the scheduler that the module returns for the optimizer, instead of refusing it.
+        budget: The run's length in samples, tokens or time, such as "10B tokens". It is the rule's clock.
+        scale_file: A file, or a URL, whose one number sets the scale during the run.
     """
 
     state_key = checkpoint.KEY_PREFIX  # Not a property, because Lightning reads it for every hook of every step.
@@ -69,6 +74,8 @@ class ScheduleCallback(EitherCallback):
         log: bool = True,
         peak: float | None = None,
         replace_scheduler: bool = False,
+        budget: str | Budget | None = None,
+        scale_file: str | os.PathLike[str] | None = None,
     ) -> None:
         options = given_options(
             schedule=schedule,
@@ -84,6 +91,8 @@ class ScheduleCallback(EitherCallback):
             log=log,
             peak=peak,
             replace_scheduler=replace_scheduler,
+            budget=budget,
+            scale_file=scale_file,
         )
         self._request = Request(Rule.of(options), options)
         self.state_key = self._rule.state_key(self._rule.optimizer)
@@ -121,6 +130,11 @@ class ScheduleCallback(EitherCallback):
         return self._rule.cooldown
 
     @property
+    def budget(self) -> Budget | None:
+        """The budget, if one was given."""
+        return self._rule.budget
+
+    @property
     def events(self) -> list[Event]:
         """Plain records of what moved the value, each with its `kind`, `step` and `epoch`."""
         return self._coordinator.events_of(self)
@@ -139,6 +153,24 @@ class ScheduleCallback(EitherCallback):
             raise ValueError('start_cooldown() works during training. To start from a checkpoint, use when="resume".')
         if (trigger := fit.rule_of(self).trigger) is not None:
             trigger.request()
+
+    def set_scale(self, factor: float, over: int = 0) -> None:
+        """Multiply the curve by a factor from the next update on. It is a state: `set_scale(1)` undoes it.
+
+        Called on some ranks only, it reaches all within twelve steps.
+
+        Args:
+            factor: Any positive number.
+            over: The steps in which to get there, in a straight line.
+
+        Raises:
+            ValueError: If training is not under way, or an argument is not valid.
+        """
+        request = checks.number("factor", factor, above=0), checks.whole_number("over", over)
+        fit = self._coordinator.fit
+        if fit is None or self._coordinator.claim_of(self) is None:
+            raise ValueError("set_scale() works during training, from on_train_start on. Before it, use peak=.")
+        fit.rule_of(self).steering.request(request)
 
     def _install(self, trainer: Trainer, origin: Origin, optimizer: Optimizer | None = None) -> None:
         self._request = replace(self._request, origin=origin, optimizer=optimizer)
@@ -174,7 +206,7 @@ class ScheduleCallback(EitherCallback):
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if self._coordinator.fit is None:  # It was added during the fit.
             self._coordinator = Coordinator.of(trainer)
-        self._coordinator.before_batch(self)
+        self._coordinator.before_batch(self, batch)
 
     @override
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:

@@ -43,6 +43,21 @@ class Experience:
     cut_short_at: int | None = None  # The batches of the last epoch, if a hook ended it.
 
 
+class Tally(NamedTuple):
+    """What a meter has counted."""
+
+    settled: float = 0
+    unsettled_batches: int = 0
+    mean: float = 0  # Of a batch, over all ranks.
+    carried: float = 0  # The real count of the unsettled batches of an earlier run.
+    even: bool = True  # Whether every estimate so far was exact.
+    ranks: int = 0
+
+    @property
+    def total(self) -> float:
+        return self.settled + self.unsettled_batches * self.mean
+
+
 @dataclass(frozen=True)
 class SavedLoop:
     batches: int = 0
@@ -55,6 +70,8 @@ class SavedLoop:
     experience: Experience | None = None
     # Set if it was saved between an update and our hook: how many batches that epoch had had.
     ahead_at: int | None = None
+    tally: Tally | None = None
+    scale_requested: tuple[float, int] | None = None
 
 
 class Saved(NamedTuple):
@@ -67,10 +84,20 @@ def encode_loop(loop: SavedLoop) -> dict[str, Any]:
         {"optimizer": place[0], "index": place[1], "parameters": parameters, "trainable": trainable}
         for place, parameters, trainable in loop.late_groups
     ]
-    known = loop.experience
+    known, tally = loop.experience, loop.tally
     since_version_2 = {
         "reading": loop.monitor.reading,
         "ahead_at": loop.ahead_at,
+        "scale_requested": loop.scale_requested,
+        "tally": tally
+        and {
+            "settled": tally.settled,
+            "unsettled_batches": tally.unsettled_batches,
+            "mean": tally.mean,
+            "carried": tally.carried,
+            "even": tally.even,
+            "ranks": tally.ranks,
+        },
         "epochs": known
         and {
             "declared": known.declared,
@@ -118,8 +145,19 @@ def decode(state: Any) -> Saved:
             handed_to_swa=loop.of_type("handed_to_swa", bool),
             experience=_read_experience(loop.section("epochs")) if "epochs" in loop else None,
             ahead_at=loop.count("ahead_at") if "ahead_at" in loop else None,
+            tally=_read_tally(loop.section("tally")) if "tally" in loop else None,
+            scale_requested=_read_request(loop.section("scale_requested")) if "scale_requested" in loop else None,
         ),
     )
+
+
+def _read_tally(tally: Fields) -> Tally:
+    counts = tally.ticks("settled"), tally.count("unsettled_batches"), tally.ticks("mean"), tally.ticks("carried")
+    return Tally(*counts, tally.of_type("even", bool), tally.count("ranks"))
+
+
+def _read_request(request: Fields) -> tuple[float, int]:
+    return request.number(0, lowest=1e-308), request.count(1)
 
 
 def _read_experience(epochs: Fields) -> Experience:

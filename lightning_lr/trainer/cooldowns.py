@@ -1,19 +1,20 @@
 """When a cooldown starts, alike on all ranks, and how it ends the run."""
 
 import math
+from dataclasses import replace
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Timer
 
 from lightning_lr.control.cooldown import Cooldown
 from lightning_lr.control.plan import Place
+from lightning_lr.control.progress import Progress
 from lightning_lr.control.state import State
 from lightning_lr.optim.engine import Engine
 from lightning_lr.schedules.run import Run, converting_to_steps
 from lightning_lr.trainer import files, final_checkpoint, other_callbacks, ranks
 from lightning_lr.trainer.messages import Warner, announce
 
-POLL_EVERY = 10  # Batches.
 CLOCK_SLACK = 0.01  # Seconds. The deadline was worked out from two readings of the Timer's clock.
 
 
@@ -21,13 +22,13 @@ class CooldownTrigger:
     """Building one refuses what could not work later. `limits` is the run as the Trainer bounds it."""
 
     def __init__(
-        self, trainer: Trainer, cooldown: Cooldown, limits: Run, step: float, requested: bool, warn: Warner
+        self, trainer: Trainer, cooldown: Cooldown, limits: Run, progress: Progress, requested: bool, warn: Warner
     ) -> None:
         self._trainer, self._cooldown, self.limits, self._warn = trainer, cooldown, limits, warn
         self._requested = requested
         self._meeting, self._asked_alone = ranks.Meeting(trainer), False
         self._max_time = _max_time(trainer) if cooldown.when == "deadline" else 0.0
-        self._description = self._check_deadline() if cooldown.when == "deadline" else self._check_steps(int(step))
+        self._description = self._check_deadline() if cooldown.when == "deadline" else self._check_length(progress)
         self._stale_file = self._file_stamp()
         if self._stale_file:
             warn(
@@ -48,7 +49,7 @@ class CooldownTrigger:
             return self._requested
         if on_all_ranks:
             self._meeting.all_come(f"save/{batches}")
-        return self._requested or self._meeting.was_posted("cooldown")
+        return self._requested or self._meeting.posted("cooldown") is not None
 
     def _check_minimum(self, end: float | None) -> None:
         """`end` is the first step at which the cooldown may end, if that is known."""
@@ -66,10 +67,24 @@ class CooldownTrigger:
                 topic="minimum",
             )
 
-    def _check_steps(self, step: int) -> str:
-        cooldown, limit = self._cooldown, self.limits.total_steps
+    def _check_length(self, progress: Progress) -> str:
+        cooldown, step = self._cooldown, int(progress.step)
         if cooldown.when == "resume" and step == 0:
             raise ValueError('Cooldown(when="resume") branches from a checkpoint, and none was given: pass ckpt_path.')
+        if cooldown.when == "resume":
+            final_checkpoint.check_folder(self._trainer, self._warn)
+        if self.limits.budget is None:
+            return self._check_steps(step)
+        amount, left = cooldown._amount(self.limits), self.limits.budget - progress.consumed
+        if amount > left and (cooldown.when == "resume" or step == 0):
+            raise ValueError(
+                f"A cooldown of {amount:g} {self.limits.interval}s does not fit into the {left:g} that are left of the "
+                "budget. Shorten it, or raise the budget."
+            )
+        return f"cooldown of {amount:g} {self.limits.interval}s on {cooldown.when}"
+
+    def _check_steps(self, step: int) -> str:
+        cooldown, limit = self._cooldown, self.limits.total_steps
         with converting_to_steps(cooldown):
             steps = cooldown._steps(self.limits, step)
         if limit is not None and step + steps > limit:
@@ -81,8 +96,6 @@ class CooldownTrigger:
                 raise ValueError(message)
             self._warn.about_length(message)
         self._check_minimum(step + steps)
-        if cooldown.when == "resume":
-            final_checkpoint.check_folder(self._trainer, self._warn)
         share = limit is None and str(cooldown.length).endswith("%")
         length = f"{cooldown.length} of the steps until then" if share else f"{steps} steps"
         return f"cooldown of {length} on {cooldown.when}"
@@ -100,6 +113,18 @@ class CooldownTrigger:
         return f"cooldown over the last {seconds:g} seconds"
 
     def begin(self, state: State, values: dict[Place, float], reason: str) -> None:
+        if self.limits.budget is not None:
+            wanted, consumed, unit = (
+                self._cooldown._amount(self.limits),
+                state.progress.consumed,
+                f"{self.limits.interval}s",
+            )
+            amount = max(min(wanted, self.limits.budget - consumed), 1e-9)
+            if amount < wanted:
+                self._warn.about_length(f"The cooldown is cut to {amount:g} {unit}, to end with the budget.")
+            cooling = replace(self._cooldown._from(values, state.progress.step, amount), consumed=consumed, unit=unit)
+            announce(state.begin_cooldown(cooling, reason))
+            return
         step, limit = int(state.progress.step), self.limits.total_steps
         steps = self._cooldown._steps(self.limits, step)
         if limit is not None and step + steps > limit:
@@ -121,7 +146,7 @@ class CooldownTrigger:
         return state.cooling is not None
 
     def _is_wanted(self, batches: int) -> bool:
-        trainer, polling = self._trainer, batches % POLL_EVERY == 0
+        trainer, polling = self._trainer, batches % ranks.POLL_EVERY == 0
         wanted = self._requested or (polling and self._file_stamp() not in (None, self._stale_file))
         if trainer.world_size == 1:
             return wanted
@@ -138,10 +163,9 @@ class CooldownTrigger:
 
 
 def _max_time(trainer: Trainer) -> float:
-    timer = other_callbacks.find(trainer, Timer)
-    if timer is None or (left := timer.time_remaining()) is None:
+    if (limit := other_callbacks.max_time(trainer)) is None:
         raise ValueError('Cooldown(when="deadline") ends as time runs out: give the Trainer a max_time.')
-    return float(trainer.strategy.broadcast(left + timer.time_elapsed()))
+    return float(trainer.strategy.broadcast(limit))
 
 
 def elapsed(trainer: Trainer) -> float:

@@ -99,13 +99,13 @@ class Coordinator:
             repeated_batch.count_it(self._trainer)
             finished_epoch.move_on(self._trainer, self.fit.resumes_between_epochs)
 
-    def before_batch(self, callback: Callback) -> None:
+    def before_batch(self, callback: Callback, batch: Any) -> None:
         if self.fit is None or self._launch is None:
             self.start(callback)
         elif self._reloaded or not self._launch.covers(callback):
             self._start_over(callback, self._launch, self.fit)
         assert self.fit is not None
-        self.fit.before_batch()
+        self.fit.before_batch(batch)
 
     def _start_over(self, callback: Callback, launch: Launch, fit: Fit) -> None:
         """A finder has run within the fit, or the optimizers were replaced: continue as from a checkpoint."""

@@ -44,10 +44,12 @@ def check_resume(rule: ActiveRule, optimizers_loaded: bool, warn: Warner) -> Non
 
 def _values_near(controller: Controller, shift: int) -> list[float]:
     progress = controller.state.progress
+    a_step = progress.consumed / (progress.step or 1)
+    step, epoch, consumed = (
+        max(each, 0) for each in (progress.step + shift, progress.epoch + shift, progress.consumed + shift * a_step)
+    )
     try:
-        return controller.values(
-            replace(progress, step=max(progress.step + shift, 0), epoch=max(progress.epoch + shift, 0))
-        )
+        return controller.values(replace(progress, step=step, epoch=int(epoch), consumed=consumed))
     except Exception:  # A user's function need not work beyond the last step.
         return controller.values()
 
@@ -72,15 +74,27 @@ class FrozenParameters:
             )
 
 
+def check_lr_scales(rules: list[ActiveRule], warn: Warner) -> None:
+    for slot in (slot for rule in rules if rule.rule.sets_rate for slot in rule.engine.binding.slots):
+        if (scale := slot.group.get("lr_scale", slot.scale)) != slot.scale:
+            warn(
+                f"The lr_scale of group {slot.index} was changed from {slot.scale:g} to {scale} during the run, which "
+                "has no effect: it is read at the start. Call set_scale() on a rule for that group.",
+                topic="lr_scale",
+            )
+
+
 def check_end_of_fit(rules: list[ActiveRule], warn: Warner) -> None:
-    ended_otherwise = any(rule.engine.controller.state.cooling or rule.handed_to_swa for rule in rules)
+    ended_otherwise = any(
+        rule.engine.controller.state.cooling or rule.handed_to_swa or rule.ends_the_run for rule in rules
+    )
     for rule in rules:
         controller, binding, cooldown = rule.engine.controller, rule.engine.binding, rule.rule.cooldown
         cooling, plateau = controller.state.cooling, controller.plan.plateau
         if not cooling.finished if cooling else cooldown is not None and cooldown.when == "deadline":
             warn.about_length("The run ended before its cooldown did. Resume it with a higher limit to finish.")
         elif not ended_otherwise:
-            check_length(controller, controller.tick, warn)
+            check_length(controller, controller.state.progress.tick(controller.plan.run.interval), warn)
         if binding.missing():
             warn(f"A group never appeared, and nothing was scheduled for it: {binding.describe_missing()}")
         if plateau is not None and cooling is None and not controller.state.readings.count:
@@ -102,5 +116,6 @@ def check_length(controller: Controller, last_tick: float, warn: Warner) -> None
     if off > max(_FAR * planned, 1):
         warn.about_length(
             f"The run ends at {run.interval} {last_tick:.0f}, but the schedule was planned for {planned} "
-            f"{run.interval}s. If the run was not stopped on purpose, pass its real length as total_steps=."
+            f"{run.interval}s. If the run was not stopped on purpose, pass its real length as "
+            f"{'total_steps' if run.budget is None else 'budget'}=."
         )

@@ -13,27 +13,27 @@ from lightning_lr.trainer.monitor import validates
 from lightning_lr.trainer.tracker import Position
 
 
-def conclude(trainer: Trainer, position: Position) -> None:
+def conclude(trainer: Trainer, position: Position, cause: str) -> None:
     """Make them, where the Trainer's own settings have not."""
     if position.validated_at != position.batches and validates(trainer):
         other_callbacks.validate_aside(trainer, trainer.current_epoch - 1)
     savers = [] if other_callbacks.is_dev_run(trainer) else other_callbacks.find_all(trainer, ModelCheckpoint)
     behind = [saver for saver in savers if internals.last_saved_step(saver) != trainer.global_step]
     if behind and behind == savers:
-        _save_under_own_name(trainer, behind.pop(0))
+        _save_under_own_name(trainer, behind.pop(0), cause)
     for saver in behind:
         internals.save_as_final(saver, trainer, None)
 
 
-def _save_under_own_name(trainer: Trainer, saver: ModelCheckpoint) -> None:
-    path = os.path.join(saver.dirpath or "", f"cooldown-step={trainer.global_step}.ckpt")
+def _save_under_own_name(trainer: Trainer, saver: ModelCheckpoint, cause: str) -> None:
+    path = os.path.join(saver.dirpath or "", f"{cause}-step={trainer.global_step}.ckpt")
     if saver.monitor is None:
         saver.best_model_path = path  # With nothing to monitor, its best is its latest.
     trainer.save_checkpoint(path)
     internals.save_as_final(saver, trainer, path)
     for logger in trainer.loggers if trainer.is_global_zero else ():
         logger.after_save_checkpoint(weakref.proxy(saver))
-    say(f"Saved the cooled-down model to {path}")
+    say(f"Saved the final model to {path}")
 
 
 def check_folder(trainer: Trainer, warn: Warner) -> None:

@@ -7,7 +7,7 @@ from lightning.pytorch import Callback, Trainer
 
 from lightning_lr.control import codec
 from lightning_lr.control.progress import Progress
-from lightning_lr.trainer import checkpoint, diagnostics, internals, other_callbacks, ownership
+from lightning_lr.trainer import checkpoint, diagnostics, final_checkpoint, internals, other_callbacks, ownership
 from lightning_lr.trainer.active_rule import ActiveRule
 from lightning_lr.trainer.checkpoint import Saved, SavedLoop
 from lightning_lr.trainer.claims import Claim, refuse_overlap
@@ -18,7 +18,7 @@ from lightning_lr.trainer.run_length import RunLength
 from lightning_lr.trainer.tracker import EpochEnd, LoopTracker, Phase, Position
 from lightning_lr.trainer.workarounds import epoch_counters, late_groups, lost_validation, skipped_epoch_start
 
-_LOOK_AT_FROZEN_EVERY = 50  # Batches.
+_CHECK_GROUPS_EVERY = 50  # Batches.
 
 
 class Fit:
@@ -41,8 +41,15 @@ class Fit:
             ActiveRule(trainer, claim, self.tracker, self.run_length, own, late, self._given_up, warn)
             for claim, own in zip(launch.claims, found, strict=True)
         ]
+        self._meters = [rule.meter for rule in self.rules if rule.meter is not None]
         self._frozen = diagnostics.FrozenParameters(trainer, warn)
-        self._log = RateLog(trainer, [rule.engine for rule in self.rules if rule.rule.log], launch.counts, warn)
+        self._log = RateLog(
+            trainer,
+            [rule.engine for rule in self.rules if rule.rule.log],
+            [rule.meter for rule in self.rules if rule.meter and rule.rule.log],
+            launch.counts,
+            warn,
+        )
 
     def _first_position(self) -> Position:
         trainer, saved, processed = self._trainer, self._saved, internals.batches_processed(self._trainer)
@@ -91,7 +98,10 @@ class Fit:
         never_started = epoch_counters.mend(self._trainer)
         skipped_epoch_start.make_up(self._trainer, never_started, self._warn)
 
-    def before_batch(self) -> None:
+    def before_batch(self, batch: Any) -> None:
+        if self.tracker.phase is not Phase.IN_BATCH:
+            for meter in self._meters:
+                meter.before_batch(batch)
         self.tracker.batch_start(internals.batches_in_epoch(self._trainer) == 1)
 
     def on_batch_start(self, after_other_hooks: bool) -> None:
@@ -141,11 +151,15 @@ class Fit:
 
     def on_progress(self, before: Position, epoch_end: EpochEnd | None) -> None:
         for rule in self.rules:
-            rule.advance(before.progress)
-        if epoch_end is not None or before.batches % _LOOK_AT_FROZEN_EVERY == 0:
-            self._frozen.check()
+            rule.advance(before)
+        if epoch_end is not None or before.batches % _CHECK_GROUPS_EVERY == 0:
+            self._check_groups()
         if epoch_end is not None:
             self._compare_epoch_with_plan(internals.batches_in_epoch(self._trainer), epoch_end)
+
+    def _check_groups(self) -> None:
+        self._frozen.check()
+        diagnostics.check_lr_scales(self.rules, self._warn)
 
     def on_validation(self) -> None:
         for rule in self.rules:
@@ -181,6 +195,10 @@ class Fit:
         if self.tracker.has_seen_a_batch:
             for rule in self.rules:
                 rule.finish()
+            if ending := [rule for rule in self.rules if rule.ends_the_run]:
+                cooled = any(rule.engine.controller.state.cooling is not None for rule in ending)
+                final_checkpoint.conclude(self._trainer, self.tracker.position, "cooldown" if cooled else "budget")
+            self._check_groups()
             diagnostics.check_end_of_fit(self.rules, self._warn)
 
     def last_used(self, claim: Claim) -> list[float]:
@@ -211,11 +229,18 @@ class Fit:
             validated_at=position.validated_at,
             late_groups=late_groups.describe(trainer, self._launch.counts, self._earlier_late),
             cooldown_requested=rule.awaits_cooldown(position.batches, on_all_ranks),
+            scale_requested=rule.steering.to_save(position.progress.step),
             experience=self.run_length.experience,
             ahead_at=None if position is tracker.position else internals.batches_in_epoch(trainer),
             handed_to_swa=rule.handed_to_swa,
         )
+        progress, ahead = rule.engine.controller.state.progress, position.batches != rule.batches_counted
+        if rule.meter is not None:
+            loop = replace(loop, tally=(tally := rule.meter.to_save(ahead, on_all_ranks)))
+            if ahead and position.progress.step != progress.step:
+                progress = replace(progress, consumed=max(progress.consumed, tally.total))
+        progress = replace(position.progress, consumed=progress.consumed)
         if rule.monitor is not None:
-            counts = not rule.engine.controller.ignores_readings(position.progress)
+            counts = not rule.engine.controller.ignores_readings(progress)
             loop = replace(loop, monitor=rule.monitor.to_save(position, counts, after_batch, on_all_ranks))
-        return codec.encode(rule.engine.controller, position.progress) | {"loop": checkpoint.encode_loop(loop)}
+        return codec.encode(rule.engine.controller, progress) | {"loop": checkpoint.encode_loop(loop)}

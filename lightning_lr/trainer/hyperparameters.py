@@ -41,7 +41,12 @@ def _plan_of(rule: ActiveRule) -> dict[str, Any]:
     if "factory" in flat:
         flat["name"] = flat["factory"].partition("(")[0]
     flat |= {"hyperparameter": rule.rule.hyperparameter, "peak": max(controller.baseline.peaks, default=None)}
-    flat |= {"interval": run.interval, "total_steps": run.total_steps, "total_epochs": run.total_epochs}
+    flat |= {
+        "interval": run.interval,
+        "total_steps": run.total_steps,
+        "total_epochs": run.total_epochs,
+        "budget": run.budget,
+    }
     for name, part in (("plateau", plan.plateau), ("cooldown", rule.rule.cooldown)):
         flat |= {f"{name}_{key}": value for key, value in _arguments(part).items()} if part else {}
     return {key: value for key, value in flat.items() if value is not None}

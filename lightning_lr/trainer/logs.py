@@ -9,6 +9,7 @@ from lightning_lr.optim.binding import Binding
 from lightning_lr.optim.engine import Engine
 from lightning_lr.trainer import internals
 from lightning_lr.trainer.messages import Warner
+from lightning_lr.trainer.meter import Meter
 
 _MOST_IN_BAR = 3
 
@@ -25,8 +26,11 @@ class _BarValue(float):
 class RateLog:
     """Tensors for hundreds of groups would cost more than a step, so they are made when somebody reads them."""
 
-    def __init__(self, trainer: Trainer, engines: list[Engine], launched_counts: list[int], warn: Warner) -> None:
+    def __init__(
+        self, trainer: Trainer, engines: list[Engine], meters: list[Meter], launched_counts: list[int], warn: Warner
+    ) -> None:
         self._trainer, self._engines, self._warn = trainer, engines, warn
+        self._meters = meters
         # The keys that a store of files may have, from this run or from the one that it resumes.
         self._files = {engine.binding.hyperparameter for engine in engines} if launched_counts == [1] else set()
         self._used: list[tuple[list[str], list[float]]] = []  # Each rule's names and values, in the latest batch.
@@ -59,7 +63,10 @@ class RateLog:
             bar[binding.names[index]] = _BarValue(binding.written[index])
 
     def _values(self) -> dict[str, float]:
-        return {name: value for names, values in self._used for name, value in zip(names, values, strict=True)}
+        consumed = {f"consumed_{meter.unit}s": meter.total for meter in self._meters if self._used}
+        return consumed | {
+            name: value for names, values in self._used for name, value in zip(names, values, strict=True)
+        }
 
     def _before_read(self) -> None:
         if not self._in_callback_metrics:

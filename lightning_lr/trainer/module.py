@@ -1,6 +1,7 @@
 """The ways in from a LightningModule: `ScheduleMixin` and `with_schedule`. Both only build callbacks."""
 
 import functools
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -8,6 +9,7 @@ from lightning.pytorch import LightningModule, Trainer
 from torch.optim import Optimizer
 
 from lightning_lr.compat.paddle import LearningRateDecay
+from lightning_lr.control.budget import Budget
 from lightning_lr.control.cooldown import Cooldown
 from lightning_lr.control.plateau import Plateau
 from lightning_lr.optim.binding import GroupSelection
@@ -41,6 +43,8 @@ def with_schedule(
     log: bool = True,
     peak: float | None = None,
     replace_scheduler: bool = False,
+    budget: str | Budget | None = None,
+    scale_file: str | os.PathLike[str] | None = None,
 ) -> AnyOptimizer:
     """Schedule an optimizer from within `configure_optimizers`.
 
@@ -59,6 +63,8 @@ def with_schedule(
         log: Whether the value is logged and shown.
         peak: The peak of the highest group, in place of the optimizer's own. The others keep their ratio to it.
         replace_scheduler: Drop the scheduler that the module returns for the optimizer, instead of refusing it.
+        budget: The run's length in samples, tokens or time, such as "10B tokens". It is the rule's clock.
+        scale_file: A file, or a URL, whose one number sets the scale during the run.
 
     Returns:
         The optimizer, for `configure_optimizers` to return.
@@ -78,6 +84,8 @@ def with_schedule(
         log=log,
         peak=peak,
         replace_scheduler=replace_scheduler,
+        budget=budget,
+        scale_file=scale_file,
     )
     trainer = _trainer_of(module)
     if trainer is None:

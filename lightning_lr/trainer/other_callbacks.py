@@ -13,6 +13,7 @@ from lightning.pytorch.callbacks import (
     LearningRateMonitor,
     ProgressBar,
     StochasticWeightAveraging,
+    Timer,
 )
 from torch.optim import Optimizer
 from torch.optim.swa_utils import SWALR
@@ -56,6 +57,12 @@ def find_all(trainer: Trainer, cls: type[T]) -> list[T]:
 
 def find(trainer: Trainer, cls: type[T]) -> T | None:
     return next(iter(find_all(trainer, cls)), None)
+
+
+def max_time(trainer: Trainer) -> float | None:
+    timer = find(trainer, Timer)
+    left = None if timer is None else timer.time_remaining()
+    return None if timer is None or left is None else round(left + timer.time_elapsed(), 3)
 
 
 def find_swa(trainer: Trainer) -> StochasticWeightAveraging | None:

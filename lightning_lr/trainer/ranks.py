@@ -8,6 +8,7 @@ from lightning.pytorch import Trainer
 
 from lightning_lr.trainer import internals
 
+POLL_EVERY = 10  # Batches.
 _WAIT_FOR_RANKS = 3.0  # Seconds.
 
 
@@ -37,10 +38,15 @@ class Meeting:
             present = store.add(key, 0)
         return bool(store.compare_set(f"{key}/verdict", "", "all" if present == self._size else "some") == b"all")
 
-    def post(self, topic: str) -> None:
-        if self._size > 1 and torch.distributed.is_initialized():
-            internals.key_value_store().add(f"{self._prefix}/{topic}", 1)
+    def post(self, topic: str, message: str = "yes") -> bool:
+        """The first message on a topic stands. Says whether there is a store to post to."""
+        if has_store := self._size > 1 and torch.distributed.is_initialized():
+            internals.key_value_store().compare_set(f"{self._prefix}/{topic}", "", message)
+        return has_store
 
-    def was_posted(self, topic: str) -> bool:
+    def posted(self, topic: str) -> str | None:
         """By any rank. It waits for none."""
-        return torch.distributed.is_initialized() and internals.key_value_store().add(f"{self._prefix}/{topic}", 0) > 0
+        if not torch.distributed.is_initialized():
+            return None
+        store, key = internals.key_value_store(), f"{self._prefix}/{topic}"
+        return store.get(key).decode() if store.check([key]) else None

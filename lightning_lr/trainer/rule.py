@@ -1,5 +1,6 @@
 """The callback's options, checked once."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -9,6 +10,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from lightning_lr.compat.base import Translation
 from lightning_lr.compat.factories import translate
+from lightning_lr.control.budget import Budget, as_budget
 from lightning_lr.control.cooldown import Cooldown
 from lightning_lr.control.plateau import Plateau
 from lightning_lr.optim.binding import normalize_hyperparameter, normalize_selection
@@ -16,7 +18,7 @@ from lightning_lr.schedules import checks
 from lightning_lr.schedules.base import Schedule, as_schedule
 from lightning_lr.schedules.choices import Interval, OnChange
 from lightning_lr.schedules.decays import Constant
-from lightning_lr.schedules.lengths import Length, normalize
+from lightning_lr.schedules.lengths import BUDGET_UNITS, Length, normalize, parse
 from lightning_lr.schedules.value import as_value
 from lightning_lr.trainer.checkpoint import KEY_PREFIX
 
@@ -39,6 +41,8 @@ DEFAULTS: dict[str, Any] = {
     "log": True,
     "peak": None,
     "replace_scheduler": False,
+    "budget": None,
+    "scale_file": None,
 }
 
 
@@ -67,6 +71,23 @@ class Rule:
     log: bool
     peak: float | None
     replace_scheduler: bool
+    budget: Budget | None
+    scale_file: str | None
+
+    def __post_init__(self) -> None:
+        budget, cooldown = self.budget, self.cooldown
+        if budget is not None and (self.interval != "step" or self.total_steps is not None):
+            raise ValueError('budget= is the rule\'s clock and its length: leave total_steps and interval="epoch" out.')
+        if budget is not None and type(self.schedule).__module__.startswith("lightning_lr.compat"):
+            raise ValueError(
+                "Another library's scheduler counts steps, so it cannot follow budget=: use a native schedule."
+            )
+        if cooldown is not None and cooldown.when != "deadline" and budget is None:
+            if unit := BUDGET_UNITS.get(parse(cooldown.length).unit):
+                raise ValueError(
+                    f"The cooldown's length={cooldown.length!r} is in {unit}s: give a budget= in that unit, or the "
+                    'length in steps. For the end of max_time, use when="deadline".'
+                )
 
     @property
     def sets_rate(self) -> bool:
@@ -112,6 +133,8 @@ class Rule:
             log=checks.flag("log", options["log"]),
             peak=None if options["peak"] is None else checks.number("peak", options["peak"], above=0),
             replace_scheduler=checks.flag("replace_scheduler", options["replace_scheduler"]),
+            budget=as_budget(options["budget"]),
+            scale_file=None if options["scale_file"] is None else _path(options["scale_file"]),
         )
 
 
@@ -121,6 +144,12 @@ def _translated(schedule: Any) -> Any:
     if callable(schedule) and not is_schedule_class and not hasattr(schedule, "_as_schedule"):
         return translate(schedule)
     return schedule
+
+
+def _path(given: object) -> str:
+    if not isinstance(given, str | os.PathLike) or not os.fspath(given):
+        raise ValueError(f"scale_file={checks.brief(given)} is not valid: give a path or a URL.")
+    return str(os.fspath(given))
 
 
 def _interval(given: str | None, decided: str | None, usual: str) -> str:

@@ -122,6 +122,16 @@ class Configured(ScheduleMixin, Toy):
         self.save_hyperparameters("schedule", "plateau")
 
 
+def scaled():
+    rule = ScheduleCallback(Linear())
+    return [rule, at_step(3, lambda trainer: rule.set_scale(0.5, over=6))], {"max_epochs": 4}
+
+
+def cooldown_on_a_budget():
+    rule = ScheduleCallback(Linear(), budget="16 samples", cooldown=Cooldown("6 samples"))
+    return [rule, at_step(4, lambda trainer: rule.start_cooldown())], {"max_epochs": -1}
+
+
 def averaged():
     swa = StochasticWeightAveraging(0.1, swa_epoch_start=2, annealing_epochs=2, annealing_strategy="linear")
     return [ScheduleCallback(Linear()), swa], {"max_epochs": 4}
@@ -194,6 +204,11 @@ CHECKPOINTS = {
     "function": Case(5, rules({"schedule": Function(harmonic, warmup=2)})),
     "closure": Case(5, rules({"schedule": from_table([1.0, 0.5, 0.25])})),
     "hparams": Case(9, rules(model=partial(Configured, Cosine(warmup="1ep") * Function(harmonic), HALVING))),
+    "budget": Case(5, rules({"schedule": Cosine(warmup=2), "budget": "16 samples"}, max_epochs=-1)),
+    "cooldown_on_a_budget": Case(6, cooldown_on_a_budget),
+    "scaled": Case(5, scaled),
+    "restarted": Case(7, rules({"schedule": Linear(warmup=4), "on_change": "restart"}), TEN_STEPS),
+    "stock_scheduler": Case(5, rules({"schedule": partial(torch.optim.lr_scheduler.StepLR, step_size=3)})),
     "paddle_steps": Case(5, rules({"schedule": PaddleSteps(begin=1)}, model=TWO_GROUPS)),
     "paddle_epochs": Case(5, rules({"schedule": PaddleEpochs(0.5)})),
 } | {
@@ -211,6 +226,7 @@ CONFIGS = {
     ],
     "one_cycle": ["--schedule=OneCycle", "--cooldown.length=2", "--schedule_options.on_change=smooth"],
     "wsd_by_epoch": ["--schedule=WSD", "--schedule.decay=50%", "--schedule_options.interval=epoch"],
+    "budget": ["--schedule=Linear", "--schedule_options.budget=12 samples"],
     "drop_in": ["--schedule=WarmupMultiStepLR", "--schedule.milestones=[3,6]"],
 }
 

@@ -130,8 +130,10 @@ class Run:
         return any(word in warning for warning in self.warnings for word in words)
 
 
-def updates_per_epoch(case):
+def updates_per_epoch(case, trace):
     each = [case["accumulation"][max(e for e in case["accumulation"] if e <= epoch)] for epoch in range(20)]
+    if case["data"] == "short stream" and not any(kind == "update" and epoch for kind, epoch in trace):
+        return [math.ceil(8 / batches) for batches in each]  # The run ended before the stream showed its length.
     rounded = math.floor if case["data"] == "short stream" else math.ceil  # Its last batch comes as a surprise.
     return [rounded(size / batches) for size, batches in zip(case["sizes"], each, strict=True)]
 
@@ -153,7 +155,7 @@ def test_a_random_run(seed):
     assert (whole.hooks, whole.random_state) == (bare.hooks, bare.random_state)
 
     if not whole.told("differed from its plan"):
-        assert whole.rates == close(oracle.expected_rates(rule, bare.trace, updates_per_epoch(case)))
+        assert whole.rates == close(oracle.expected_rates(rule, bare.trace, updates_per_epoch(case, bare.trace)))
     else:
         assert not foreseeable
         if rule["warmup"][0] == 0:
@@ -186,6 +188,6 @@ def same_curve(case, whole, resumed):
 def plain_rates(case, before, resumed):
     trace = before + resumed.trace
     epochs = [entry[1] for entry in trace if entry[0] == "update"]
-    sizes = [max(epochs.count(epoch), 1) for epoch in range(epochs[-1])] + updates_per_epoch(case)[epochs[-1] :]
+    sizes = [max(epochs.count(epoch), 1) for epoch in range(epochs[-1])] + updates_per_epoch(case, trace)[epochs[-1] :]
     rates = oracle.expected_rates(case["rule"] | {"patience": None}, trace, sizes)
     return rates[len(rates) - len(resumed.rates) :]

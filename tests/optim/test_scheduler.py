@@ -182,3 +182,31 @@ def test_the_migration_table_of_warmups(name, formula):
 def test_an_optimizer_that_sets_its_own_rate():
     with pytest.raises(ValueError, match="relative_step=False"):
         ScheduledLR(transformers.Adafactor([torch.zeros(1)]), Constant())
+
+
+def test_a_cooldown_and_a_scale_in_a_plain_loop_with_a_reload():
+    def build():
+        return ScheduledLR(plain_optimizer(1.0), Constant(), cooldown=lr.Cooldown(4, shape="linear"))
+
+    scheduler, seen = build(), []
+    for step in range(7):
+        if step == 1:
+            scheduler.set_scale(0.5)
+        if step == 2:
+            scheduler.start_cooldown()
+        if step == 4:
+            state, scheduler = scheduler.state_dict(), build()
+            scheduler.load_state_dict(state)
+        seen += current(scheduler.optimizer)
+        scheduler.step()
+    assert seen == [1, 0.5, 0.5, 0.375, 0.25, 0.125, 0]
+
+
+def test_a_plateau_starts_the_cooldown_in_a_plain_loop():
+    cooldown = lr.Cooldown(2, when="plateau", shape="linear")
+    scheduler, seen = ScheduledLR(plain_optimizer(1.0), Constant(), plateau=Plateau(patience=0), cooldown=cooldown), []
+    for _ in range(5):
+        seen += current(scheduler.optimizer)
+        scheduler.step()
+        scheduler.observe(1.0)
+    assert seen == [1, 1, 1, 0.5, 0]

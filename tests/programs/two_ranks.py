@@ -13,8 +13,19 @@ import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import ModelParallelStrategy
+from torch.utils.data import DataLoader
 
-from lightning_lr import Cooldown, Cosine, Function, Linear, Plateau, ScheduleCallback, param_groups, with_schedule
+from lightning_lr import (
+    Budget,
+    Cooldown,
+    Cosine,
+    Function,
+    Linear,
+    Plateau,
+    ScheduleCallback,
+    param_groups,
+    with_schedule,
+)
 from tests.harness import SGD, SHARDS_ON_CPU, Stock, Toy, at_step, every_step, fit, told, used, within
 
 COLLECTIVES = ("all_reduce", "broadcast", "broadcast_object_list", "all_gather", "all_gather_object", "barrier")
@@ -120,6 +131,9 @@ def count_collectives():
             name, within(counting, ScheduleCallback(Linear(), plateau=Plateau(), cooldown=cooldown)), max_steps=24
         )
         report(name, trainer.global_rank, steps)
+    steps.clear()
+    rule = within(counting, ScheduleCallback(budget="60 samples"))
+    report("collectives_budget", run("collectives_budget", rule, batches=100, max_epochs=-1).global_rank, steps)
 
 
 def cooldowns():
@@ -160,6 +174,38 @@ def unequal_ranks():
     report("peaks_told", rank, told(caught))
 
 
+def budgets():
+    def on_budget(amount, count):
+        return ScheduleCallback(Linear(), budget=Budget(f"{amount} samples", count=count))
+
+    run("even", on_budget(80, five), every_step("even"), max_epochs=-1)
+    options = {"batches": DataLoader(range(200)), "use_distributed_sampler": False, "max_epochs": -1}
+    run("uneven", on_budget(500, uneven), every_step("uneven"), **options)
+    options["batches"] = DataLoader(range(15, 200))
+    run("uneven_resumed", on_budget(500, uneven), ckpt="uneven/step=15.ckpt", **options)
+
+
+def five(batch):
+    return 5
+
+
+def uneven(batch):
+    return 1 + (int(batch) * 3 + torch.distributed.get_rank() * 5) % 13
+
+
+def steering():
+    for name, ranks in (("scaled_by_all", (0, 1)), ("scaled_by_one", (1,))):
+        rule = ScheduleCallback()
+        run(
+            name,
+            rule,
+            at_step(3, lambda t, r=rule, ranks=ranks: t.global_rank in ranks and r.set_scale(0.5)),
+            max_steps=14,
+        )
+    write = at_step(3, lambda trainer: trainer.is_global_zero and Path("scale0").write_text("0.5\n"))
+    run("scale_file", ScheduleCallback(scale_file=f"scale{torch.distributed.get_rank()}"), write, max_steps=14)
+
+
 def groups_under_fsdp():
     from torch.distributed.fsdp import FullyShardedDataParallel
 
@@ -193,10 +239,15 @@ def ddp():
         report("error", model.global_rank, str(error))
     cooldowns()
     unequal_ranks()
+    budgets()
+    steering()
     count_collectives()
     if not SHARDS_ON_CPU:
         return
     groups_under_fsdp()
+    rule, model = ScheduleCallback(Linear(), budget=Budget("20 samples", count=five)), Toy()
+    model.configure_model = lambda: None
+    run("tensor_parallel", rule, model=model, strategy=ModelParallelStrategy(1, 2), max_epochs=-1)
     for name, sharded, helper in (("sharded", True, False), ("full", False, False), ("sharded_helper", True, True)):
         fresh_and_resumed(
             name,

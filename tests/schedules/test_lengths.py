@@ -26,7 +26,24 @@ def test_spellings(steps, spellings):
 
 @pytest.mark.parametrize(
     "length",
-    [-1, "-5%", float("nan"), float("inf"), 2.5, "2.5 steps", True, "150%", "banana", "", "1,000", [5], "10min"]
+    [
+        -1,
+        "-5%",
+        float("nan"),
+        float("inf"),
+        2.5,
+        "2.5 steps",
+        True,
+        "150%",
+        "banana",
+        "",
+        "1,000",
+        [5],
+        "5m",
+        "1B",
+        "10ms",
+        "1.5 tokens",
+    ]
     + [pytest.param(huge, id="huge") for huge in (10**16, 10**5000, "9" * 10**6, "1e999")],
 )
 def test_bad_lengths_are_refused_by_name(length):

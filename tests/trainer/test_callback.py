@@ -94,7 +94,7 @@ def test_steps_become_epochs():
 @pytest.mark.parametrize(
     "schedule", [Cosine(), Constant(warmup="5%"), Function(lambda step, total: step / total)], ids=repr
 )
-@pytest.mark.parametrize("options", [{"batches": DataLoader(Stream()), "max_epochs": 1}, {"max_time": "00:00:00:05"}])
+@pytest.mark.parametrize("options", [{"batches": DataLoader(Stream()), "max_epochs": 1}, {"max_epochs": -1}])
 def test_no_length_is_an_error_with_both_remedies(schedule, options):
     with pytest.raises(ValueError, match="max_steps.*total_steps"):
         fit(ScheduleCallback(schedule), **options)

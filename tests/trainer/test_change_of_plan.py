@@ -1,7 +1,7 @@
 import pytest
 
 from lightning_lr import WSD, Chain, Constant, Cosine, Linear, Plateau, ScheduleCallback
-from tests.harness import AdamW, Toy, checkpoint_at, close, every_step, fit, rates
+from tests.harness import AdamW, Toy, checkpoint_at, close, every_step, fit, rates, used
 
 
 def resumed(path, schedule, match="plan differs", peak=1.0, max_steps=20, extra=(), model=None, **options):
@@ -141,3 +141,17 @@ def test_the_optimizers_moments_are_kept():
     path, model = checkpoint_at(5, ScheduleCallback(Linear()), model=Adaptive(), max_steps=10), Adaptive([0.1])
     resumed(path, Cosine(), model=model)
     assert model.trainer.optimizers[0].state[model.weights[0]]["step"] == 20
+
+
+def test_a_restart_runs_the_launched_schedule_over_what_is_left():
+    def restart():
+        return ScheduleCallback(Linear(warmup=2), on_change="restart")
+
+    ended = checkpoint_at(10, ScheduleCallback(Constant()), model=Toy(peaks=[0.1]), max_steps=10)
+    with pytest.warns(UserWarning, match="lightning_lr"):
+        again = fit(restart(), every_step("again"), model=Toy(peaks=[0.5]), ckpt=ended, max_steps=16)
+    expected = [0.1, 0.3, 0.5, 0.375, 0.25, 0.125]
+    assert used(again.optimizers[0]) == close(expected)
+    for step in (11, 13):
+        resumed = rates(restart(), model=Toy(peaks=[0.5]), ckpt=f"again/step={step}.ckpt", max_steps=16)
+        assert resumed == close(expected[step - 10 :])

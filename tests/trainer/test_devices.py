@@ -7,10 +7,10 @@ import os
 
 import pytest
 
-from lightning_lr import Cosine, ScheduleCallback
+from lightning_lr import Budget, Cosine, Linear, ScheduleCallback
 from lightning_lr.__main__ import main
 from tests.harness import FALL, ROOT, SHARDS_ON_CPU, close, python, rates
-from tests.programs.two_ranks import plan
+from tests.programs.two_ranks import five, plan
 
 pytestmark = pytest.mark.xdist_group("devices")
 sharding = pytest.mark.skipif(not SHARDS_ON_CPU, reason="this torch has no FSDP2 on CPU")
@@ -121,3 +121,33 @@ def test_ranks_with_different_peaks_use_rank_zeros_and_are_told(ranks):
 @sharding
 def test_param_groups_sees_through_fsdps_flat_parameters(ranks):
     assert ranks("fsdp_groups") == {"token": 0.125, "blocks.0.0.weight": 0.25, "out.weight": 1}
+
+
+def test_a_budget_is_exact_for_equal_batches_and_resumes_on_one_rank(ranks):
+    assert ranks("even") == [1 - t / 8 for t in range(8)]
+    alone = ScheduleCallback(Linear(), budget=Budget("80 samples", count=five))
+    assert rates(alone, max_epochs=-1, ckpt=ranks.folder / "even/step=4.ckpt") == [0.5 - t / 16 for t in range(8)]
+
+
+@pytest.mark.parametrize(("name", "start"), [("uneven", 0), ("uneven_resumed", 15)])
+def test_uneven_batches_are_exact_at_each_settling(ranks, name, start):
+    counts = [sum(1 + (batch * 3 + rank * 5) % 13 for rank in (0, 1)) for batch in range(200)]
+    seen = dict(enumerate(ranks(name), start))
+    assert list(seen.values()) == sorted(seen.values(), reverse=True)
+    assert [seen[step] for step in (21, 31)] == close([1 - sum(counts[:step]) / 500 for step in (21, 31)])
+    assert 500 <= sum(counts[: max(seen) + 1]) < 500 + 2 * max(counts)
+    assert ranks(name) == ranks("uneven")[start:]
+
+
+def test_a_budget_settles_at_the_first_batch_every_tenth_and_the_last(ranks):
+    assert sorted(set(ranks("collectives_budget"))) == [1, 11, 21, 30]
+
+
+@pytest.mark.parametrize(("name", "step"), [("scaled_by_all", 3), ("scaled_by_one", 10), ("scale_file", 10)])
+def test_a_scale_is_equal_on_all_ranks(ranks, name, step):
+    assert ranks(name) == [1] * step + [0.5] * (14 - step)
+
+
+@sharding
+def test_tensor_parallel_ranks_count_once(ranks):
+    assert ranks("tensor_parallel") == FALL

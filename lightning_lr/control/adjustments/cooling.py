@@ -19,6 +19,8 @@ class Cooling:
     start_values: dict[Place, float]
     second: float | None = None  # The training time at which it began.
     done: float = 0.0
+    consumed: float | None = None  # Where it began on a budget's clock, which `length` is then on too.
+    unit: str = "steps"
 
     @property
     def finished(self) -> bool:
@@ -30,7 +32,9 @@ class Cooling:
 
     def done_at(self, progress: Progress) -> float:
         """Time is not part of the progress, so a cooldown in seconds stays where it was last told to be."""
-        return self.done if self.second is not None else max(progress.step - self.step, self.done)
+        if self.second is not None:
+            return self.done
+        return max(progress.step - self.step if self.consumed is None else progress.consumed - self.consumed, self.done)
 
     def apply(self, values: list[float], progress: Progress, baseline: Baseline) -> list[float]:
         share = ramp(PEAK, Level(self.end_factor), self.length, self.shape).at(self.done_at(progress), 1.0)
