@@ -6,7 +6,7 @@ OLDEST = lightning==2.4.0 pytorch-lightning==2.4.0 torch==2.4.1 torchmetrics==1.
 	transformers==4.46.3 rich==13.9.4
 PYTEST = -m pytest -q -n 2 --dist loadgroup
 
-.PHONY: demo test fuzz lint test-oldest test-third-party bench bench-cooldown pictures
+.PHONY: demo test fuzz lint test-oldest test-third-party bench bench-cooldown bench-recovery bench-peak pictures
 
 demo: .venv/has-examples
 	.venv/bin/python examples/digits.py
@@ -40,6 +40,12 @@ bench: .venv/has-bench .venv/has-timm
 
 bench-cooldown: .venv/has-plot
 	.venv/bin/python benchmarks/cooldown.py
+
+bench-recovery: .venv/has-bench
+	.venv/bin/python benchmarks/recovery.py
+
+bench-peak: .venv/has-bench
+	.venv/bin/python benchmarks/peak.py
 
 pictures: .venv/has-plot
 	.venv/bin/python docs/pictures.py

@@ -1,5 +1,6 @@
 """Learning-rate schedules, plateau reduction and cooldowns for PyTorch Lightning."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from lightning_lr import integrations
@@ -23,9 +24,11 @@ from lightning_lr.schedules.periodic import CosineRestarts, Cyclic, OneCycle
 from lightning_lr.schedules.stepwise import MultiStep, Piecewise, Step
 from lightning_lr.trainer.callback import ScheduleCallback
 from lightning_lr.trainer.module import ScheduleMixin, with_schedule
+from lightning_lr.trainer.recovery import DivergenceRecovery
 
 if TYPE_CHECKING:
     from lightning_lr.report.dry_run import preview
+    from lightning_lr.tuning.peak import find_peak
 
 __all__ = [
     "WSD",
@@ -36,6 +39,7 @@ __all__ = [
     "Cosine",
     "CosineRestarts",
     "Cyclic",
+    "DivergenceRecovery",
     "Exponential",
     "Function",
     "InversePower",
@@ -54,17 +58,18 @@ __all__ = [
     "ScheduleMixin",
     "ScheduledLR",
     "Step",
+    "find_peak",
     "param_groups",
     "preview",
     "with_schedule",
 ]
 
+_ON_DEMAND = {"preview": "lightning_lr.report.dry_run", "find_peak": "lightning_lr.tuning.peak"}
+
 integrations.register()
 
 
 def __getattr__(name: str) -> Any:
-    if name != "preview":
+    if name not in _ON_DEMAND:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from lightning_lr.report.dry_run import preview
-
-    return preview
+    return getattr(importlib.import_module(_ON_DEMAND[name]), name)

@@ -1,4 +1,4 @@
-"""LightningCLI with `--schedule`, `--plateau`, `--cooldown` and `--schedule_options.*`, and `preview`."""
+"""LightningCLI with `--schedule`, `--plateau`, `--cooldown` and `--schedule_options.*`, `preview` and `find_peak`."""
 
 import re
 import sys
@@ -10,7 +10,9 @@ from lightning.pytorch.cli import LightningCLI
 
 from lightning_lr import flags
 from lightning_lr.extras import require
+from lightning_lr.report import drawing, text
 from lightning_lr.schedules import checks
+from lightning_lr.schedules.choices import Mode
 from lightning_lr.schedules.value import Value
 from lightning_lr.trainer import other_callbacks
 from lightning_lr.trainer.callback import FromFlags
@@ -32,13 +34,15 @@ class ScheduleFlags(_Base):  # type: ignore[misc, valid-type]
 
     @staticmethod
     def subcommands() -> dict[str, set[str]]:
-        return {**LightningCLI.subcommands(), "preview": set()}
+        return {**LightningCLI.subcommands(), "preview": set(), "find_peak": set()}
 
     def setup_parser(self, *args: Any, **kwargs: Any) -> None:
         # LightningCLI reads a subcommand's flags off the Trainer method of that name.
         real = self._real_trainer_class = self.trainer_class
         as_class = real if isinstance(real, type) else require("jsonargparse", "cli").class_from_function(real)
-        self.trainer_class = type(as_class.__name__, (as_class,), {"preview": _preview_arguments})
+        self.trainer_class = type(
+            as_class.__name__, (as_class,), {"preview": _preview_arguments, "find_peak": _find_peak_arguments}
+        )
         try:
             super().setup_parser(*args, **kwargs)
         finally:
@@ -115,9 +119,29 @@ class ScheduleFlags(_Base):  # type: ignore[misc, valid-type]
         except (ImportError, OSError, ValueError) as error:
             self.parser.exit(1, f"error: {error}\n")
 
+    def before_find_peak(self) -> None:
+        self.trainer.find_peak = None
+
+    def find_peak(self, model: Any, datamodule: Any = None, output: str | None = None, **options: Any) -> None:
+        from lightning_lr.tuning.peak import find_peak
+
+        options = {name: options[name] for name in ("monitor", "mode", "cost")}
+        try:
+            if output is not None:
+                drawing.check_can_save(output)
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "lightning_lr")  # The table lists them itself.
+                search = find_peak(self.trainer, model, datamodule=datamodule, apply=False, **options)
+            if self.trainer.is_global_zero:
+                text.emit(f"\n{search._how_to_set()}")
+                if output is not None:
+                    search.save(output)
+        except (ImportError, OSError, ValueError) as error:
+            self.parser.exit(1, f"error: {error}\n")
+
 
 class ScheduleCLI(ScheduleFlags, LightningCLI):
-    """LightningCLI with the flags and the `preview` subcommand."""
+    """LightningCLI with the flags and the subcommands `preview` and `find_peak`."""
 
 
 def _preview_arguments(
@@ -129,4 +153,25 @@ def _preview_arguments(
         output: A .png, .svg or .csv file to write.
         ckpt_path: Preview a resume from this checkpoint.
         weights_only: Accepted so that a config saved by fit can be given. It has no effect here.
+    """
+
+
+def _find_peak_arguments(
+    self: Any,
+    monitor: str | None = None,
+    mode: Mode = "min",
+    cost: int | float | str = "25%",
+    output: str | None = None,
+    ckpt_path: None = None,
+    weights_only: bool | None = None,
+) -> None:
+    """Searches for the best peak rate with short trials.
+
+    Args:
+        monitor: The logged metric that scores a trial.
+        mode: min or max, for that metric.
+        cost: The limit on the work, as a share of the run or in steps.
+        output: A .png, .svg or .csv file to write.
+        ckpt_path: Accepted as null, so that a config saved by fit can be given.
+        weights_only: Accepted likewise. It has no effect here.
     """

@@ -89,6 +89,29 @@ class Toy(Steps, LightningModule):
         self.build(peaks, metric)
 
 
+class Scripted(LightningModule):
+    """One weight, whose loss and gradient at each step are given, or else 1. `moves` holds what each update did."""
+
+    def __init__(self, loss=None, gradient=None, peak=1.0):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.zeros((), dtype=torch.float64))
+        self.loss, self.gradient, self.peak = loss or {}, gradient or {}, peak
+        self.moves, self.batches = [], []
+
+    def training_step(self, batch):
+        self.before = self.weight.item()
+        self.batches.append(int(batch))
+        change = self.weight - self.before
+        change.register_hook(lambda gradient: gradient * self.gradient.get(self.global_step, 1))
+        return change + self.loss.get(self.global_step, 1.0)
+
+    def on_train_batch_end(self, *_):
+        self.moves.append(self.before - self.weight.item())
+
+    def configure_optimizers(self):
+        return SGD(self.parameters(), lr=self.peak)
+
+
 def stock_plateau(optimizer):
     plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=0)
     return {"scheduler": plateau, "monitor": "val_loss"}

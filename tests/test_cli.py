@@ -12,6 +12,7 @@ from lightning_lr import Constant, Cosine, Linear, Plateau, Schedule, ScheduleCa
 from lightning_lr.cli import ScheduleCLI, ScheduleFlags
 from lightning_lr.compat.paddle import LearningRateDecay
 from tests.harness import COSINE_10_WARMUP_2, QUIET, Toy, checkpoint_at, close, fit, loader, needs_lightning, used
+from tests.tuning.test_peak import Known
 
 CHAIN = """\
 schedule:
@@ -336,3 +337,47 @@ def test_links_that_apply_on_instantiation():
             )
 
     assert rates("--schedule=Linear", cls=Linked, steps=5) == [0, 0.5, 1, 0.5, 0]
+
+
+class Searchable(Known):
+    def __init__(self, lr: float = 1e-3):
+        super().__init__([lr])
+
+    def train_dataloader(self):
+        return loader(1000)
+
+    def val_dataloader(self):
+        return loader(1)
+
+
+def test_find_peak_prints_a_flag_and_config_lines_that_set_it(capsys):
+    options = {"model": Searchable, "steps": 4}
+    run("--schedule=Linear", **options)
+    saved = config(Path("config.yaml").read_text())
+    run(saved, "--trainer.max_steps=200", "--cost=120", "--output=peak.png", command="find_peak", model=Searchable)
+    printed = capsys.readouterr().out
+    peak = float(printed.partition("Peak: ")[2].partition(",")[0])
+    assert 0.015 < peak < 0.03
+    assert Path("peak.png").exists()
+    (flag,) = [line for line in printed.splitlines() if line.startswith("--")]
+    for given in (flag, config(printed.partition("the config:")[2])):
+        assert rates("--schedule=Linear", given, **options) == close([peak * share for share in (1, 0.75, 0.5, 0.25)])
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ([], "there is none"),
+        (["--schedule=Linear", "--output=peak.gif"], "ends in .png"),
+        (["--cost=soon"], "cost='soon'"),
+    ],
+)
+def test_find_peak_errors(flags, message, capsys):
+    with pytest.raises(SystemExit):
+        run(*flags, command="find_peak", model=Searchable)
+    assert message in capsys.readouterr().err
+
+
+def test_recovery_and_the_plateau_options_from_flags():
+    flags = ["--plateau.factor=0.5", "--plateau.patience=0", "--plateau.max_cuts=1", "--plateau.restore_best=true"]
+    assert rates(*flags, "--trainer.callbacks+=DivergenceRecovery") == [1] * 4 + [0.5] * 2

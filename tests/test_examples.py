@@ -113,3 +113,10 @@ def test_token_budget(run):
     assert consumed[-2] < 20_000 <= consumed[-1]
     assert [rate for _, rate in steps] == close([0.01 * min(n / 1e3, 1, (20_000 - n) / 4e3) for n in consumed[:-1]])
     assert len(resumed.steps) > len(first.steps) > 1
+
+
+def test_peak_search(run):
+    found = run("peak_search.py")
+    assert 1e-3 < found["search"].peak < 0.1
+    assert found["scores"]["test_acc"] > 0.97
+    assert Path("peak_search.png").exists()

@@ -13,6 +13,7 @@ from lightning_lr.control.adjustments.cooling import Cooling
 from lightning_lr.control.adjustments.group_warmups import GroupWarmups
 from lightning_lr.control.adjustments.manual_scale import ManualScale
 from lightning_lr.control.adjustments.plateau_cuts import PlateauCuts
+from lightning_lr.control.adjustments.recovery import Recovery
 from lightning_lr.control.adjustments.restart import Restart
 from lightning_lr.control.adjustments.smoothing import Smoothing
 from lightning_lr.control.controller import Controller
@@ -75,8 +76,12 @@ def encode(controller: Controller, progress: Progress) -> dict[str, Any]:
 
 
 def _encode_version_2(state: State, run: Run, progress: Progress) -> dict[str, Any]:
-    restart, scale, cooling = state.restart, state.scale, state.cooling
+    restart, scale, cooling, recovery = state.restart, state.scale, state.cooling, state.recovery
     entries = {
+        "plateau_window": list(state.readings.recent) or None,
+        "plateau_cuts": state.readings.num_cuts or None,
+        "plateau_exhausted": state.readings.exhausted or None,
+        "recovery": recovery and {"scale": recovery.scale, "rewinds": recovery.rewinds, "skipped": recovery.skipped},
         "smooth_until": state.smoothing and state.smoothing.until,
         "budget": run.budget,
         "consumed": None if run.budget is None else progress.consumed,
@@ -152,6 +157,14 @@ def _read_version_2(saved: Fields) -> SavedRule:
             saved.ticks("cooling_from_consumed"),
             saved.of_type("cooling_unit", str),
         )
+    state.readings.recent = saved.numbers("plateau_window") if "plateau_window" in saved else []
+    state.readings.num_cuts = saved.count("plateau_cuts") if "plateau_cuts" in saved else 0
+    state.readings.exhausted = "plateau_exhausted" in saved and saved.of_type("plateau_exhausted", bool)
+    if "recovery" in saved:
+        recovery = saved.section("recovery")
+        state.recovery = Recovery(
+            recovery.number("scale", lowest=1e-308), recovery.count("rewinds"), recovery.count("skipped")
+        )
     if "scale" in saved:
         scale = saved.section("scale")
         factors = scale.number("factor", lowest=1e-308), scale.number("from", lowest=1e-308)
@@ -171,7 +184,7 @@ def _read_version_1(saved: Fields, intervals: tuple[str, ...] = ("step", "epoch"
     warmups = {place: (group.ticks("joined"), group.ticks("join_warmup")) for place, group in groups.items()}
     warmups = {place: span for place, span in warmups.items() if span[1]}
     smooth_from, cool_from = _column(groups, "smooth_from"), _column(groups, "cool_from")
-    plateau = saved.section("plateau_progress")
+    plateau, history = saved.section("plateau_progress"), _read_history(saved.section("history"))
     state = State(
         hyperparameter=saved.of_type("hyperparameter", str),
         groups=[
@@ -185,8 +198,9 @@ def _read_version_1(saved: Fields, intervals: tuple[str, ...] = ("step", "epoch"
             num_bad_readings=plateau.count("waited"),
             cooldown_counter=plateau.count("resting"),
             count=plateau.count("readings"),
+            num_cuts=sum(event["kind"] == "plateau_cut" for event in history.events),
         ),
-        history=_read_history(saved.section("history")),
+        history=history,
         smoothing=Smoothing(saved.ticks("smooth_since"), smooth_from) if saved.is_set("smooth_since") else None,
         group_warmups=GroupWarmups(warmups) if warmups else None,
         cuts=_read_cuts(plateau, progress),

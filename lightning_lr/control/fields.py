@@ -1,7 +1,7 @@
 """Reads plain saved values one by one, so that any damage is named before it can do harm."""
 
-import numbers
 from collections.abc import Iterable
+from numbers import Real
 from typing import Any
 
 from lightning_lr.schedules.checks import brief
@@ -50,7 +50,7 @@ class Fields:
 
     def number(self, key: str | int, lowest: float = 0, highest: float = _LARGEST_NUMBER) -> float:
         value = self.raw(key)
-        is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+        is_number = isinstance(value, Real) and not isinstance(value, bool)
         self.checked(key, is_number and lowest <= value <= highest)
         return value if type(value) is int else float(value)
 
@@ -64,7 +64,11 @@ class Fields:
     def section(self, key: str | int) -> "Fields":
         return Fields(self.raw(key), f"{self._path}.{key}")
 
-    def items(self, key: str) -> list[Any]:
+    def numbers(self, key: str | int) -> list[float]:
+        """Of either sign."""
+        return [self.section(key).number(index, -_LARGEST_NUMBER) for index in range(len(self.items(key)))]
+
+    def items(self, key: str | int) -> list[Any]:
         return list(self.checked(key, isinstance(self.raw(key), list | tuple)))
 
     def sections(self, key: str) -> list["Fields"]:

@@ -42,12 +42,20 @@ _SENTENCES = {
         "the plateau rule took over from the checkpoint's ReduceLROnPlateau: a rate of {value:.4g}, a best of {best} "
         "and {waited} reading{s} without improvement"
     ),
+    "plateau_stop": "{monitor} stalled at {metric:.6g} after {cuts} cut{s}, which is max_cuts, so the run ends",
+    "best_restored": "the weights and optimizer state went back to those of the best {monitor}, {best:.6g}",
+    "skip": "an update was skipped, since {reason} ({count} so far)",
+    "rewind": (
+        "{reason}: the weights and optimizer state went back to step {to_step:.0f}, and the rate from {before:.4g} "
+        "to {after:.4g}"
+    ),
     "group_joined": "group {group} joined with a peak of {peak:.4g}",
     "plan_change": "the plan changed ({changes}); on_change={on_change!r} took the value from {before:.4g} "
     "to {after:.4g}",
     "run_changed": "the run differed from its plan ({changes}), which took the value from {before:.4g} to {after:.4g}",
     "scale_set": "the scale was set from {before:.4g} to {after:.4g}{ramp}",
     "peak_found": "the learning-rate finder set the peak to {peak:.4g}",
+    "peak_searched": "the highest peak was set to {peak:.4g}, as find_peak had chosen",
     "cooldown_start": "a cooldown over {length:.6g} {unit} began from {value:.4g} ({reason})",
     "cooldown_end": "the cooldown ended at {value:.4g}",
     "swa": "StochasticWeightAveraging took the rate over from {value:.4g}",
@@ -65,6 +73,8 @@ def sentence(event: Event) -> str:
         unknown = "any earlier value" if event["kind"] == "plateau_cut" else "nothing"
         words["best"] = unknown if event["best"] is None else f"{event['best']:.6g}"
         words["s"] = "" if event["waited"] == 1 else "s"
+    if event["kind"] == "plateau_stop":
+        words["s"] = "" if event["cuts"] == 1 else "s"
     if "changes" in event:
         words["changes"] = "; ".join(event["changes"])
     if event["kind"] == "scale_set":

@@ -1,7 +1,7 @@
 """`Plateau`: a factor on any curve, lowered when a metric stops improving."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from lightning_lr.schedules import checks
 from lightning_lr.schedules.choices import Mode, ThresholdMode
@@ -16,6 +16,9 @@ class Readings:
     num_bad_readings: int = 0
     cooldown_counter: int = 0
     count: int = 0
+    recent: list[float] = field(default_factory=list)  # The earlier readings that the next one is averaged with.
+    num_cuts: int = 0  # With those that the floor made void.
+    exhausted: bool = False  # It has stalled after its last cut.
 
 
 class Plateau(Value):
@@ -31,6 +34,11 @@ class Plateau(Value):
         cooldown: Number of validations after a cut that do not count against patience.
         min_lr: No cut takes a rate below this.
         strict: Whether a monitor that is not logged is an error, rather than a warning.
+        min_factor: No cut takes a rate below this share of its group's peak.
+        window: Judge the mean of this many of the latest readings, for a noisy metric.
+        max_cuts: After this many cuts, the next stall ends the run, or starts a `Cooldown(when="plateau")`.
+        restore_best: At each cut, and at that last stall, go back to the weights and optimizer state of the best
+            reading. A copy of them is kept on the host and in each checkpoint.
     """
 
     def __init__(
@@ -45,6 +53,10 @@ class Plateau(Value):
         cooldown: int = 0,
         min_lr: float = 0.0,
         strict: bool = True,
+        min_factor: float = 0.0,
+        window: int = 1,
+        max_cuts: int | None = None,
+        restore_best: bool = False,
     ) -> None:
         if not isinstance(monitor, str) or not monitor.strip():
             raise ValueError(f'monitor={checks.brief(monitor)} is not valid: name a metric, such as "val_loss".')
@@ -59,6 +71,20 @@ class Plateau(Value):
         self.cooldown = checks.whole_number("cooldown", cooldown)
         self.min_lr = checks.number("min_lr", min_lr)
         self.strict = checks.flag("strict", strict)
+        self.min_factor = checks.number("min_factor", min_factor, at_most=1)
+        self.window = checks.whole_number("window", window, at_least=1)
+        if self.window > checks.MAX_SIZE:
+            raise ValueError(f"window={checks.brief(window)} is beyond the limit: give at most {checks.MAX_SIZE:,}.")
+        self.max_cuts = None if max_cuts is None else checks.whole_number("max_cuts", max_cuts)
+        self.restore_best = checks.flag("restore_best", restore_best)
+
+    def _averaged(self, metric: float, readings: Readings) -> float:
+        """One that is not finite is bad by itself, and does not spoil the later means."""
+        if not math.isfinite(metric):
+            return metric
+        latest = [*readings.recent, metric][-self.window :]
+        readings.recent = latest[len(latest) == self.window :]
+        return metric if len(set(latest)) == 1 else sum(each / len(latest) for each in latest)
 
     def _improves(self, metric: float, best: float | None) -> bool:
         if best is None or not math.isfinite(metric):
@@ -82,9 +108,10 @@ class Plateau(Value):
 
     @property
     def _has_floor(self) -> bool:
-        return self.min_lr > 0
+        return self.min_lr > 0 or self.min_factor > 0
 
     def _reduced(self, values: list[float], scale: float, peaks: list[float]) -> list[float]:
-        floor = self.min_lr
+        floors = [max(self.min_lr, self.min_factor * peak) for peak in peaks]
         # The floor limits cuts. It does not lift a curve that is lower by itself.
-        return [value * scale if value * scale > floor else min(value, floor) for value in values]
+        pairs = zip(values, floors, strict=True)
+        return [value * scale if value * scale > floor else min(value, floor) for value, floor in pairs]

@@ -63,13 +63,14 @@ def resume(
 
 
 def restart(state: State, plan: Plan, start_values: dict[Place, float]) -> None:
-    """The schedule runs over what is left of the run. The plateau rule starts afresh too."""
+    """The schedule runs over what is left of the run. The plateau rule and recovery start afresh too."""
     if plan.run.total is not None and state.progress.tick(plan.run.interval) >= plan.run.total:
         raise ValueError(
             'on_change="restart" runs the schedule over the rest of the run, and none is left: raise its limit.'
         )
     state.restart, state.readings = Restart(replace(state.progress), start_values), Readings()
     state.warmed_up, state.kept_warmup, state.smoothing, state.cuts, state.cooling = False, None, None, None, None
+    state.recovery = None
 
 
 def _warmup_to_keep(plan: Plan, saved: SavedRule) -> float | None:
@@ -160,7 +161,9 @@ def _follow_plateau(state: State, plan: Plan, saved: SavedRule) -> None:
     if plan.plateau is None:
         state.readings, state.cuts = Readings(), None
     elif saved.plateau is not None and goal_of(plan.plateau.to_dict()) != goal_of(saved.plateau):
-        state.readings = Readings(cooldown_counter=state.readings.cooldown_counter)
+        state.readings = Readings(cooldown_counter=state.readings.cooldown_counter, num_cuts=state.readings.num_cuts)
+    elif plan.plateau.max_cuts is None or plan.plateau.max_cuts > state.readings.num_cuts:
+        state.readings.exhausted = False
 
 
 def goal_of(plateau: dict[str, Any] | None) -> tuple[object, object]:

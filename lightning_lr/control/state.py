@@ -7,6 +7,7 @@ from lightning_lr.control.adjustments.cooling import Cooling
 from lightning_lr.control.adjustments.group_warmups import GroupWarmups
 from lightning_lr.control.adjustments.manual_scale import ManualScale
 from lightning_lr.control.adjustments.plateau_cuts import PlateauCuts
+from lightning_lr.control.adjustments.recovery import Recovery
 from lightning_lr.control.adjustments.restart import Restart
 from lightning_lr.control.adjustments.smoothing import Smoothing
 from lightning_lr.control.history import Event, History, first_value
@@ -32,6 +33,7 @@ class State:
     cuts: PlateauCuts | None = None
     cooling: Cooling | None = None
     scale: ManualScale | None = None
+    recovery: Recovery | None = None
 
     def baseline(self, plan: Plan) -> Baseline:
         return Baseline(plan, self.groups, self.kept_warmup, self.restart.origin if self.restart else None)
@@ -43,8 +45,13 @@ class State:
         return event
 
     @property
-    def scale_in_use(self) -> float:
+    def manual_scale(self) -> float:
         return self.scale.factor_at(self.progress) if self.scale else 1.0
+
+    @property
+    def scale_in_use(self) -> float:
+        """The factors that apply to everything else, a cooldown included."""
+        return self.manual_scale * (self.recovery.scale if self.recovery else 1.0)
 
     def begin_cooldown(self, cooling: Cooling, reason: str) -> Event:
         self.cooling = cooling
@@ -64,7 +71,7 @@ class SavedRule:
     warmup: float  # The curve's warmup and length, in ticks.
     length: float | None
     values: dict[Place, float]  # What the next update would have used.
-    uncut_values: dict[Place, float]  # The same before plateau cuts, any cooldown and the manual scale.
+    uncut_values: dict[Place, float]  # The same before plateau cuts, any cooldown, the manual scale and rewinds.
 
     @property
     def tick(self) -> float:

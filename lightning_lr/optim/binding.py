@@ -59,6 +59,7 @@ class Binding:
         # would cost several times as much through their slots.
         self._whole_optimizer: Optimizer | None = None
         self._multiplier = 1.0
+        self.found_factor = 1.0  # From a peak search. Unlike the multiplier, it is not part of the launched code.
         self._value_of = itemgetter(hyperparameter)
         self._is_anothers: Callable[[dict[str, Any]], bool] | None = None
         self.adopt_new_groups()
@@ -157,9 +158,12 @@ class Binding:
 
     def groups(self) -> list[Group]:
         """The controller's record of each slot."""
-        pairs = zip(self.slots, self.names, strict=True)
+        pairs, found = zip(self.slots, self.names, strict=True), self.found_factor
         scaled = ((slot, name, slot.scale * self._multiplier) for slot, name in pairs)
-        return [Group(slot.place, name, slot.launched * by, slot.peak * by, slot.settings) for slot, name, by in scaled]
+        return [
+            Group(slot.place, name, slot.launched * by, slot.peak * by * found, slot.settings)
+            for slot, name, by in scaled
+        ]
 
     def set_highest_peak(self, peak: float, late: Container[Place]) -> None:
         """All groups, later ones too, keep their ratio to the highest that was launched."""

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Container, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 from lightning_lr.control.controller import Controller
 from lightning_lr.control.history import Event
@@ -13,13 +12,6 @@ from lightning_lr.control.resume import a_few, restart, resume
 from lightning_lr.control.state import SavedRule, State
 from lightning_lr.optim.binding import Binding
 from lightning_lr.schedules.lengths import Length
-
-
-class Decision(NamedTuple):
-    """What a reading led to. A stall that is no cut is for the caller to act on."""
-
-    stalled: bool = False
-    cut: Event | None = None
 
 
 class Engine:
@@ -86,14 +78,8 @@ class Engine:
         return dict(zip((slot.place for slot in self.binding.slots), self.binding.read(), strict=True))
 
     def next_values(self) -> dict[Place, float]:
-        """Before the manual scale, which goes on applying to whatever starts from them."""
-        return dict(zip(self.controller.baseline.places, self.controller.without("scale").values(), strict=True))
-
-    def observe(self, metric: float, *, may_cut: bool = True) -> Decision:
-        num_bad_readings = self.controller.count_reading(metric)
-        if not num_bad_readings:
-            return Decision()
-        return Decision(True, self.controller.cut(metric, num_bad_readings) if may_cut else None)
+        """Before the manual scale and rewinds, which go on applying to whatever starts from them."""
+        return dict(zip(self.controller.baseline.places, self.controller.unscaled().values(), strict=True))
 
     def join_new_groups(self) -> dict[Place, Event]:
         """Take on the groups that were added to the optimizers, where the run stands."""

@@ -34,7 +34,7 @@ class ScheduledLR(LRScheduler):
         schedule: The curve.
         total_steps: The run's length, for schedules that need it.
         steps_per_epoch: For lengths given in epochs.
-        plateau: A plateau rule, fed through `observe`.
+        plateau: A plateau rule, fed through `observe`. After its `max_cuts`, a stall is a "plateau_stop" in `events`.
         groups: The groups to schedule, by name or index. By default all.
         hyperparameter: The key of the groups to schedule.
         on_change: What follows when loaded state has another plan: "follow", "smooth", "keep" or "restart".
@@ -62,6 +62,8 @@ class ScheduledLR(LRScheduler):
         total = None if total_steps in (None, -1) else checks.whole_number("total_steps", total_steps)
         self.optimizer = optimizer
         self._plan = Plan(as_schedule(schedule), as_value(Plateau, plateau), plain_run(total, steps_per_epoch))
+        if self._plan.plateau is not None and self._plan.plateau.restore_best:
+            raise ValueError("restore_best needs the model, which ScheduledLR does not have: use ScheduleCallback.")
         self._on_change = checks.choice("on_change", on_change, OnChange)
         self._cooldown = cooldown = as_value(Cooldown, cooldown)
         if cooldown is not None:
@@ -147,11 +149,10 @@ class ScheduledLR(LRScheduler):
         except (TypeError, ValueError, RuntimeError):
             raise ValueError(f"The metric {checks.brief(metric)} is not a scalar: give one number.") from None
         cools = self._cooldown is not None and self._cooldown.when == "plateau"
-        if self._caught_up().observe(reading, may_cut=not cools).stalled:
-            if cools:
-                self._cool(
-                    controller.state, self._engine.next_values(), f"the metric, at {reading:.6g}, has stopped improving"
-                )
+        decision = self._caught_up().controller.observe(reading, cools=cools)
+        if decision.cooldown_reason is not None:
+            self._cool(controller.state, self._engine.next_values(), decision.cooldown_reason)
+        if decision.stalled:
             self._engine.write()
 
     def set_scale(self, factor: float, over: int = 0) -> None:

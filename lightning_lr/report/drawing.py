@@ -30,6 +30,7 @@ class Chart:
     unit: str
     lines: list[Line]
     marks: list[tuple[float, str]] = field(default_factory=list)
+    of_trials: bool = False  # A few scores against a logarithmic axis, in place of a curve over a run.
 
 
 def spread(count: int) -> list[int]:
@@ -74,7 +75,8 @@ def picture(charts: Sequence[Chart], kind: str) -> bytes:
 
 
 def _draw(chart: Chart, axes: Any) -> None:
-    drawn = [axes.plot(line.steps, line.values, "--" if line.dashed else "-")[0] for line in chart.lines]
+    solid = "o-" if chart.of_trials else "-"
+    drawn = [axes.plot(line.steps, line.values, "--" if line.dashed else solid)[0] for line in chart.lines]
     for step, label in chart.marks:
         axes.axvline(step, color="0.6", linewidth=0.7, linestyle=":")
         if len(chart.marks) <= _MOST_MARKS:
@@ -83,17 +85,27 @@ def _draw(chart: Chart, axes: Any) -> None:
     title = text.plain(chart.title)
     axes.set_title(title if len(title) <= 90 else f"{title[:87]}...", fontsize=10)
     axes.set_xlabel(chart.unit)
-    axes.xaxis.get_major_locator().set_params(integer=True)
-    axes.set_ylim(bottom=0)
+    if chart.of_trials:
+        axes.set_xscale("log")
+    else:
+        axes.xaxis.get_major_locator().set_params(integer=True)
+        axes.set_ylim(bottom=0)
     axes.grid(alpha=0.25)
     axes.legend(drawn, [text.plain(line.name) for line in chart.lines], fontsize=8, loc="upper right")
 
 
-def save(path: str | Path, charts: Callable[[], list[Chart]], rows: Callable[[], Iterable[Sequence[object]]]) -> None:
-    path = Path(path).expanduser()
-    kind = path.suffix.lower().lstrip(".")
+def check_can_save(path: str | Path) -> str:
+    """The kind of file. Call it before long work, too."""
+    kind = Path(path).suffix.lower().lstrip(".")
     if kind not in ("png", "svg", "csv"):
         raise ValueError(f"Cannot write {path}: give a name that ends in .png, .svg or .csv.")
+    if kind != "csv":
+        require("matplotlib", "plot")
+    return kind
+
+
+def save(path: str | Path, charts: Callable[[], list[Chart]], rows: Callable[[], Iterable[Sequence[object]]]) -> None:
+    path, kind = Path(path).expanduser(), check_can_save(path)
     try:
         if kind != "csv":
             path.write_bytes(picture(charts(), kind))

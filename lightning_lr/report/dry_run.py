@@ -2,42 +2,36 @@
 
 import contextlib
 import copy
-import importlib
-import logging
 import warnings
-from collections.abc import Iterator, Sized
+from collections.abc import Sized
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
+from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.callbacks import (
     BaseFinetuning,
     BatchSizeFinder,
-    GradientAccumulationScheduler,
     LearningRateFinder,
     StochasticWeightAveraging,
-    Timer,
 )
 from lightning.pytorch.strategies import ModelParallelStrategy
-from lightning.pytorch.utilities import CombinedLoader
-from lightning.pytorch.utilities.seed import isolate_rng
 
 from lightning_lr.report.preview import Preview, unknowns_of
 from lightning_lr.report.track import Track
 from lightning_lr.schedules import checks
-from lightning_lr.trainer import diagnostics, internals, other_callbacks
-from lightning_lr.trainer.callback import ScheduleCallback
+from lightning_lr.trainer import diagnostics, internals, other_callbacks, rehearsal
 from lightning_lr.trainer.claims import requests_in
 from lightning_lr.trainer.coordinator import Coordinator
 from lightning_lr.trainer.messages import Warner
 from lightning_lr.trainer.other_callbacks import is_a
+from lightning_lr.trainer.recovery import DivergenceRecovery
 
-_SHAPE_THE_PLAN = (GradientAccumulationScheduler, Timer, StochasticWeightAveraging, BaseFinetuning)
 _DECIDED_IN_THE_RUN = {
     StochasticWeightAveraging: "the rates after StochasticWeightAveraging takes over.",
     BaseFinetuning: "groups that fine-tuning adds later.",
     LearningRateFinder: "the peak that LearningRateFinder will choose.",
     BatchSizeFinder: "the length after BatchSizeFinder has chosen a batch size.",
+    DivergenceRecovery: "rewinds, each of which lowers the rate.",
 }
 _PREFIX = "lightning_lr: "
 
@@ -70,13 +64,15 @@ def preview(
     model, datamodule = copy.deepcopy(model), copy.copy(datamodule)
     for source in (model, datamodule):
         if source is not None and train_dataloaders is None:
-            _spare_its_loader(source)
+            rehearsal.spare_loaders(source, "train_dataloader")
     if is_a(trainer.strategy, ModelParallelStrategy) and any(True for _ in model.parameters()):
         model.configure_model = lambda: None  # type: ignore[method-assign]  # Sharding needs the other processes.
-    with _quiet(), isolate_rng(), warnings.catch_warnings(record=True) as caught:
+    with rehearsal.unnoticed(), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
-            _stand_in(trainer).fit(model, _own_copy(train_dataloaders), datamodule=datamodule, ckpt_path=ckpt_path)
+            _stand_in(trainer).fit(
+                model, rehearsal.own_copy(train_dataloaders), datamodule=datamodule, ckpt_path=ckpt_path
+            )
         except _Planned as planned:
             result = planned.preview
         else:
@@ -116,12 +112,11 @@ def _plan(trainer: Trainer) -> Preview:
 
 def _stand_in(real: Trainer) -> Any:
     """A Trainer with the real one's limits, which splits its data as if the other processes were there."""
-    base = next(cls for cls in other_callbacks.under_both_names(Trainer) if isinstance(real, cls))
-    package: Any = importlib.import_module(base.__module__.removesuffix(".trainer.trainer"))
+    package: Any = rehearsal.package_of(real)
 
     class Probe(package.Callback):  # type: ignore[misc]
         def setup(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
-            other_callbacks.set_callbacks(trainer, [self, *_shaping_the_plan(trainer)])
+            other_callbacks.set_callbacks(trainer, [self, *rehearsal.shaping_the_plan(trainer)])
 
         def on_train_start(self, trainer: Trainer, *args: Any) -> None:
             raise _Planned(_plan(trainer))
@@ -140,47 +135,14 @@ def _stand_in(real: Trainer) -> Any:
         num_devices, num_nodes, world_size = real.num_devices, real.num_nodes, real.num_devices * real.num_nodes
         distributed_sampler_kwargs = {"num_replicas": internals.data_parallel_size(real), "rank": 0}  # noqa: RUF012
 
-    from_module = [callback for callback, request in requests_in(real) if request.origin in ("mixin", "helper")]
-    scheduled = other_callbacks.find(real, GradientAccumulationScheduler) is not None
     stand_in = StandIn(
+        **rehearsal.options_like(real, Probe()),
         accelerator="cpu",
         strategy=LengthsOnly(),
-        callbacks=[Probe(), *(copy.deepcopy(c) for c in _shaping_the_plan(real) if c not in from_module)],
-        max_epochs=real.max_epochs,
-        max_steps=real.max_steps,
-        limit_train_batches=real.limit_train_batches,
-        accumulate_grad_batches=1 if scheduled else real.accumulate_grad_batches,
         default_root_dir=real.default_root_dir,
         limit_val_batches=0,
         logger=False,
-        enable_checkpointing=False,
-        enable_progress_bar=False,
-        enable_model_summary=False,
     )
+    Coordinator.of(stand_in).found_peak = (Coordinator.latest(real) or Coordinator(None, {})).found_peak
     stand_in.fast_dev_run = other_callbacks.is_dev_run(real)
     return stand_in
-
-
-def _shaping_the_plan(trainer: Trainer) -> list[Callback]:
-    callbacks = other_callbacks.callbacks_of(trainer)
-    return [c for c in callbacks if isinstance(c, ScheduleCallback) or any(is_a(c, cls) for cls in _SHAPE_THE_PLAN)]
-
-
-def _own_copy(loaders: Any) -> Any:
-    """Lightning writes into a `CombinedLoader`."""
-    return copy.copy(loaders) if is_a(loaders, CombinedLoader) else loaders
-
-
-def _spare_its_loader(source: Any) -> None:
-    hook = source.train_dataloader
-    source.train_dataloader = lambda: _own_copy(hook())
-
-
-@contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    before = logging.root.manager.disable
-    logging.disable(max(before, logging.INFO))
-    try:
-        yield
-    finally:
-        logging.disable(before)

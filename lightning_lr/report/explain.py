@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +54,7 @@ class _ExplainedRule:
             "monitor": self.plateau.monitor,
             "best": readings.best,
             "waited": readings.num_bad_readings,
+            "cuts": readings.num_cuts,
             "readings_to_a_cut": self.readings_to_a_cut,
             "scale": state.cuts.scale if state.cuts else 1.0,
         }
@@ -70,7 +71,8 @@ class _ExplainedRule:
             "epoch": state.progress.epoch,
             "budget": self.saved.run.budget,
             "consumed": None if self.saved.run.budget is None else state.progress.consumed,
-            "scale": state.scale_in_use,
+            "scale": state.manual_scale,
+            "recovery": state.recovery and asdict(state.recovery),
             "values": {}
             if self.loop.handed_to_swa
             else {group.name: self.saved.values[group.place] for group in state.groups},
@@ -91,7 +93,9 @@ class _ExplainedRule:
         if (budget := self.saved.run.budget) is not None:
             lines.append(f"Consumed {state.progress.consumed:,.0f} of {budget:,.0f} {self.saved.run.interval}s.")
         if state.scale is not None:
-            lines.append(f"The scale that was set during the run is {state.scale_in_use:.4g}.")
+            lines.append(f"The scale that was set during the run is {state.manual_scale:.4g}.")
+        if state.recovery is not None:
+            lines.append(state.recovery.summary())
         lines += [line for line in (self._plateau_line(), self._cooldown_line(), self.no_future) if line]
         rows = [
             ["group", "peak", "value now"],
@@ -107,12 +111,14 @@ class _ExplainedRule:
         readings, left = self.state.readings, self.readings_to_a_cut
         if self.plateau is None or self.state.cooling is not None:
             return ""
+        if readings.exhausted:
+            return f"Plateau: {self.plateau.monitor} has stalled after the last cut, which ended the run."
         if readings.best is None:
             return f"Plateau: no reading of {self.plateau.monitor} has counted yet."
         return (
             f"Plateau: the best {self.plateau.monitor} is {readings.best:.6g}, and {readings.num_bad_readings} of its "
             f"patience of {self.plateau.patience} is used. {left} more reading{'s' * (left != 1)} without "
-            "improvement will bring a cut."
+            f"improvement will bring {'the end' if readings.num_cuts == self.plateau.max_cuts else 'a cut'}."
         )
 
     def _cooldown_line(self) -> str:
@@ -128,7 +134,9 @@ class _ExplainedRule:
         name = state.groups[0].name if state.groups else state.hyperparameter
         points = dict(state.history.samples)
         for event in (
-            event for event in events if event["kind"] == "plateau_cut" and self.saved.run.interval == "step"
+            event
+            for event in events
+            if event["kind"] in ("plateau_cut", "rewind") and self.saved.run.interval == "step"
         ):
             points.setdefault(max(event["step"] - 1, 0), event["before"])
             points[event["step"]] = event["after"]

@@ -6,7 +6,7 @@ from dataclasses import replace
 from lightning.pytorch import Trainer
 
 from lightning_lr.control import describe
-from lightning_lr.control.history import first_value, sentence
+from lightning_lr.control.history import Event, first_value, sentence
 from lightning_lr.control.plan import Place, Plan
 from lightning_lr.control.progress import Progress
 from lightning_lr.control.replan import replan
@@ -14,7 +14,8 @@ from lightning_lr.control.resume import goal_of
 from lightning_lr.optim.binding import group_labels
 from lightning_lr.optim.engine import Engine
 from lightning_lr.schedules.run import Run, converting_to_steps
-from lightning_lr.trainer import cooldowns, other_callbacks
+from lightning_lr.trainer import cooldowns, other_callbacks, plateau_checks
+from lightning_lr.trainer.best_weights import BestWeights
 from lightning_lr.trainer.checkpoint import Saved, SavedLoop
 from lightning_lr.trainer.claims import Claim
 from lightning_lr.trainer.cooldowns import CooldownTrigger
@@ -39,10 +40,11 @@ class ActiveRule:
         saved: Saved | None,
         late: Container[Place],
         given_up: list[GivenUp],
+        best_weights: BestWeights,
         warn: Warner,
     ) -> None:
         self._trainer, self._tracker, self._run_length, self._warn = trainer, tracker, run_length, warn
-        self.claim, self.rule = claim, claim.rule
+        self.claim, self.rule, self._best_weights = claim, claim.rule, best_weights
         rule, progress = claim.rule, tracker.position.progress
         earlier, loop = saved or (None, SavedLoop())
         self.saved, self.saved_ahead = earlier, loop.ahead_at is not None
@@ -67,6 +69,9 @@ class ActiveRule:
             warn("The checkpoint ends a cooldown, and this run has none: the schedule takes over again.")
             earlier.state.cooling = None
 
+        if earlier is not None and self._cools_on_plateau:
+            earlier.state.readings.exhausted = False  # The run now ends with that cooldown.
+
         self.trigger: CooldownTrigger | None = None
         if rule.cooldown is not None and (earlier is None or earlier.state.cooling is None):
             limits = self._on_budget(run_length.measure(rule.interval, None, *past))
@@ -77,8 +82,6 @@ class ActiveRule:
             earlier.state.progress = progress
             if branch:  # Before the plans are compared, since the new one must not move where it starts.
                 branch.begin(earlier.state, earlier.unscaled_values, "at the resume")
-        if rule.peak is not None:
-            claim.binding.set_highest_peak(rule.peak, late)
         lost = [group.description for group in given_up if group.was_in(earlier)]
         self.engine = Engine(plan, claim.binding, progress, earlier, rule.on_change, rule.new_group_warmup, late, lost)
         if branch and earlier is None:
@@ -89,6 +92,7 @@ class ActiveRule:
             same_metric = earlier is not None and goal_of(earlier.plateau)[0] == goal_of(plateau.to_dict())[0]
             remembered = loop.monitor if same_metric else replace(loop.monitor, seen=False, reading=None)
             self.monitor = Monitor(trainer, plateau, tracker, remembered, self._on_metric, warn)
+            plateau_checks.check_early_stopping(trainer, plateau, self._cools_on_plateau, warn)
         self.handed_to_swa = loop.handed_to_swa and other_callbacks.find_swa(trainer) is not None
         self._write_failed = False
         self.last_used: list[float] = []
@@ -111,10 +115,18 @@ class ActiveRule:
         return replace(progress, consumed=meter.total)
 
     @property
-    def ends_the_run(self) -> bool:
+    def _cools_on_plateau(self) -> bool:
+        return self.rule.cooldown is not None and self.rule.cooldown.when == "plateau"
+
+    @property
+    def ending(self) -> str | None:
+        """Why this rule ends the run, if it does."""
         state, budget = self.engine.controller.state, self.engine.controller.plan.run.budget
-        spent = budget is not None and self.rule.budget is not None and state.progress.consumed >= budget
-        return spent or (state.cooling is not None and state.cooling.ends_the_run)
+        if budget is not None and self.rule.budget is not None and state.progress.consumed >= budget:
+            return "budget" if state.cooling is None else "cooldown"
+        if state.cooling is not None:
+            return "cooldown" if state.cooling.ends_the_run else None
+        return "plateau" if state.readings.exhausted else None
 
     def _warn_of_plan(self) -> None:
         controller, warmup = self.engine.controller, self.rule.new_group_warmup
@@ -133,6 +145,7 @@ class ActiveRule:
         controller, binding = self.engine.controller, self.engine.binding
         if self.monitor is not None and controller.state.cooling is None:
             self.monitor.check_source()
+            self._take_up_best_weights()
         self._write()
         step, cooling = controller.state.progress.step, controller.state.cooling
         parts = [
@@ -148,11 +161,25 @@ class ActiveRule:
             say(f"{binding.describe_missing()} Waiting for it to be added.")
         if cooling is not None and cooling.ends_the_run:
             self._warn("The checkpoint ends a cooldown, so the run stops here. Leave the Cooldown out to train on.")
-        elif self.ends_the_run:
+        elif self.ending == "plateau":
+            self._warn(
+                "The checkpoint has stalled after its last cut, so the run stops here. Raise max_cuts to train on."
+            )
+        elif self.ending:
             self._warn("The checkpoint has spent its budget, so the run stops here. Raise the budget to train on.")
-        if self.ends_the_run:
+        if self.ending:
             self._trainer.should_stop = True
         self._steer(first=True)
+
+    def _take_up_best_weights(self) -> None:
+        plateau, best = self.engine.controller.plan.plateau, self.engine.controller.state.readings.best
+        if plateau is not None and plateau.restore_best:
+            BestWeights.check_strategy(self._trainer)
+            if not self._best_weights.take_up(self._trainer, plateau.monitor, best) and best is not None:
+                self._warn(
+                    f"The snapshot of the best {plateau.monitor!r} is gone: the checkpoint was saved without it, or "
+                    "in shards for another number of ranks. Until a better reading, a cut keeps the present weights."
+                )
 
     def _steer(self, first: bool = False) -> None:
         controller = self.engine.controller
@@ -215,7 +242,7 @@ class ActiveRule:
         elif progress.step == before.step:
             return
         self._write_ahead()
-        if self.ends_the_run:
+        if self.ending:
             self._trainer.should_stop = True
 
     def _metered(self, meter: Meter, progress: Progress, *, trained: bool, moved: bool) -> Progress:
@@ -266,14 +293,27 @@ class ActiveRule:
     def _on_metric(self, metric: float) -> None:
         if self.handed_to_swa:
             return
-        trigger = self.trigger if self.rule.cooldown is not None and self.rule.cooldown.when == "plateau" else None
-        decision = self.engine.observe(metric, may_cut=trigger is None)
-        announce(decision.cut)
-        if decision.stalled and trigger is not None:
-            reason = f"the metric, at {metric:.6g}, has stopped improving"
-            trigger.begin(self.engine.controller.state, self.engine.next_values(), reason)
+        controller, trainer = self.engine.controller, self._trainer
+        plateau, state = controller.plan.plateau, controller.state
+        decision = controller.observe(metric, cools=self._cools_on_plateau)
+        announce(decision.event)
+        if plateau is not None and plateau.restore_best:
+            if decision.improved:
+                self._best_weights.keep(trainer, plateau.monitor, state.readings.best)
+            elif decision.stalled and self._best_weights.restore(trainer, plateau.monitor):
+                state.readings.recent = []  # Those were of the weights that are given up.
+                announce(state.record("best_restored", monitor=plateau.monitor, best=state.readings.best))
+        if decision.cooldown_reason is not None and self.trigger is not None:
+            self.trigger.begin(state, self.engine.next_values(), decision.cooldown_reason)
         if decision.stalled:
             self._write_ahead()
+        if self.ending:
+            trainer.should_stop = True
+
+    def rewind(self, to_step: float, factor: float, reason: str) -> Event:
+        event = self.engine.controller.rewind(to_step, factor, reason)
+        self._write_ahead()
+        return event
 
     def join_new_groups(self) -> None:
         self.undo_other_writes()

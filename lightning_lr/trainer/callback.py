@@ -206,7 +206,7 @@ class ScheduleCallback(EitherCallback):
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if self._coordinator.fit is None:  # It was added during the fit.
             self._coordinator = Coordinator.of(trainer)
-        self._coordinator.before_batch(self, batch)
+        self._coordinator.current_fit(self).before_batch(batch)
 
     @override
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
@@ -253,7 +253,7 @@ class ScheduleCallback(EitherCallback):
 
     @override
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        self._coordinator.complete_checkpoint(self, checkpoint, self._request.origin == "helper")
+        self._coordinator.complete_checkpoint(trainer, self, checkpoint, self._request.origin == "helper")
 
     @override
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:

@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 
 from lightning_lr.control.history import Event
 from lightning_lr.trainer import checkpoint, hyperparameters, internals, stock_schedulers
+from lightning_lr.trainer.best_weights import BestWeights
 from lightning_lr.trainer.claims import Claim
 from lightning_lr.trainer.fit import Fit
 from lightning_lr.trainer.launch import Launch
@@ -23,16 +24,18 @@ class Coordinator:
     Every callback forwards every hook, so each method may be called several times for one moment.
     """
 
-    def __init__(self, trainer: Any, states: dict[str, Any]) -> None:
+    def __init__(
+        self, trainer: Any, states: dict[str, dict[str, Any]], best_weights: BestWeights | None = None
+    ) -> None:
         self._trainer = trainer  # None once the fit is over.
-        self._states: dict[str, dict[str, Any]] = (
-            states  # By key: those to continue from, and in the end those to hand on.
-        )
+        self._states = states  # By key: those to continue from, and in the end those to hand on.
+        self._best_weights = best_weights or BestWeights()
         self._warn = Warner(self._trainer)
         self._launch: Launch | None = None
         self._saved_schedulers: list[Any] = []
         self._reloaded = False
         self.fit: Fit | None = None
+        self.found_peak: float | None = None  # From a search, until a fit has started with it.
 
     @property
     def claims(self) -> list[Claim]:
@@ -41,9 +44,10 @@ class Coordinator:
     @classmethod
     def of(cls, trainer: Trainer) -> "Coordinator":
         """That of the fit under way. A second fit continues the first, even with new callbacks."""
-        latest = cls.latest(trainer)
-        if latest is None or latest._trainer is None:
-            latest = vars(trainer)[_ON_THE_TRAINER] = cls(trainer, latest._states if latest else {})
+        latest = cls.latest(trainer) or cls(None, {})
+        if latest._trainer is None:
+            earlier, latest = latest, cls(trainer, latest._states, latest._best_weights)
+            latest.found_peak, vars(trainer)[_ON_THE_TRAINER] = earlier.found_peak, latest
         return latest
 
     @staticmethod
@@ -56,7 +60,7 @@ class Coordinator:
 
     def load_checkpoint(self, loaded: dict[str, Any], *, for_training: bool = True) -> None:
         if for_training:
-            self._reloaded = self.fit is not None
+            self._reloaded, self._best_weights = self.fit is not None, BestWeights(loaded)
         elif self.claims:
             return  # A test after the fit leaves its states alone.
         self._states, self._saved_schedulers = checkpoint.states_in(loaded), loaded.get("lr_schedulers") or []
@@ -85,27 +89,30 @@ class Coordinator:
         internals.probe(*self._trainer.callbacks)  # Some are complete only now.
         launch = self.bind(callback)
         launch.settle_peaks(bool(self._states), self._warn)
-        fit = Fit(self._trainer, launch, self._states, self._warn)
+        fit = Fit(self._trainer, launch, self._states, self._best_weights, self.found_peak, self._warn)
         for rule in fit.rules:
+            if self.found_peak is not None and rule.rule.sets_rate:
+                rule.engine.controller.state.record("peak_searched", peak=self.found_peak)
             if rule.saved is None and rule.rule.sets_rate and launch.resumed:
                 announce(stock_schedulers.take_over_plateau(rule.engine, self._saved_schedulers))
         return fit
 
     def start(self, callback: Callback) -> None:
         if self.fit is None:
-            self.fit = self.plan(callback)
+            self.fit, self.found_peak = self.plan(callback), None
             self.fit.start()
             hyperparameters.log_plans(self._trainer, self.fit.rules)
             repeated_batch.count_it(self._trainer)
             finished_epoch.move_on(self._trainer, self.fit.resumes_between_epochs)
 
-    def before_batch(self, callback: Callback, batch: Any) -> None:
+    def current_fit(self, callback: Callback) -> Fit:
+        """Call before a batch, since a finder or a new optimizer may have ended the last one."""
         if self.fit is None or self._launch is None:
             self.start(callback)
         elif self._reloaded or not self._launch.covers(callback):
             self._start_over(callback, self._launch, self.fit)
         assert self.fit is not None
-        self.fit.before_batch(batch)
+        return self.fit
 
     def _start_over(self, callback: Callback, launch: Launch, fit: Fit) -> None:
         """A finder has run within the fit, or the optimizers were replaced: continue as from a checkpoint."""
@@ -115,7 +122,7 @@ class Coordinator:
         self._states, self._launch, self.fit, self._reloaded = fit.stop(for_good=False), None, None, False
         renewed = self.bind(callback)
         renewed.take_over_from(launch, fit.last_used)
-        self.fit = Fit(self._trainer, renewed, self._states, self._warn)
+        self.fit = Fit(self._trainer, renewed, self._states, self._best_weights, None, self._warn)
         self.fit.start()
 
     def finish(self) -> None:
@@ -150,7 +157,9 @@ class Coordinator:
         state = self.state_of(callback)
         return checkpoint.decode(state).rule.state.history.events if state else []
 
-    def complete_checkpoint(self, callback: Callback, saved: dict[str, Any], from_helper: bool) -> None:
+    def complete_checkpoint(
+        self, trainer: Trainer, callback: Callback, saved: dict[str, Any], from_helper: bool
+    ) -> None:
         """Unlike `state_dict`, this hook comes on every rank, unless an error has stopped some."""
         claim = self.claim_of(callback)
         if claim is None or (self.fit is None and claim.key not in self._states):
@@ -160,3 +169,5 @@ class Coordinator:
         on_all_ranks = self.fit is not None and (self._trainer.world_size == 1 or not self._trainer.interrupted)
         place = saved.setdefault(checkpoint.HELPER_KEY, {}) if from_helper else saved["callbacks"]
         place[claim.key] = self.state_of(callback, on_all_ranks=on_all_ranks)
+        if claim.rule.plateau is not None and claim.rule.plateau.restore_best:
+            self._best_weights.save(trainer, claim.rule.plateau.monitor, saved)

@@ -85,9 +85,7 @@ def check_lr_scales(rules: list[ActiveRule], warn: Warner) -> None:
 
 
 def check_end_of_fit(rules: list[ActiveRule], warn: Warner) -> None:
-    ended_otherwise = any(
-        rule.engine.controller.state.cooling or rule.handed_to_swa or rule.ends_the_run for rule in rules
-    )
+    ended_otherwise = any(rule.engine.controller.state.cooling or rule.handed_to_swa or rule.ending for rule in rules)
     for rule in rules:
         controller, binding, cooldown = rule.engine.controller, rule.engine.binding, rule.rule.cooldown
         cooling, plateau = controller.state.cooling, controller.plan.plateau

@@ -7,8 +7,9 @@ from lightning.pytorch import Callback, Trainer
 
 from lightning_lr.control import codec
 from lightning_lr.control.progress import Progress
-from lightning_lr.trainer import checkpoint, diagnostics, final_checkpoint, internals, other_callbacks, ownership
+from lightning_lr.trainer import checkpoint, diagnostics, final_checkpoint, internals, other_callbacks, ownership, peaks
 from lightning_lr.trainer.active_rule import ActiveRule
+from lightning_lr.trainer.best_weights import BestWeights
 from lightning_lr.trainer.checkpoint import Saved, SavedLoop
 from lightning_lr.trainer.claims import Claim, refuse_overlap
 from lightning_lr.trainer.launch import Launch
@@ -24,7 +25,15 @@ _CHECK_GROUPS_EVERY = 50  # Batches.
 class Fit:
     """The next values are written as soon as a batch ends, so whoever reads the optimizer in between sees them."""
 
-    def __init__(self, trainer: Trainer, launch: Launch, states: dict[str, Any], warn: Warner) -> None:
+    def __init__(
+        self,
+        trainer: Trainer,
+        launch: Launch,
+        states: dict[str, Any],
+        best_weights: BestWeights,
+        found_peak: float | None,
+        warn: Warner,
+    ) -> None:
         self._trainer, self._launch, self._warn = trainer, launch, warn
         found = [self._state_to_continue(claim, states) for claim in launch.claims]
         self._saved = saved = next(filter(None, found), None)
@@ -37,13 +46,14 @@ class Fit:
         refuse_overlap(launch.claims)
         self._given_up = ownership.given_up(launch, states) if trainer.global_step or saved else []
         late = self._earlier_late | launch.late_places()
+        peaks.set_peaks(launch.claims, found, late, found_peak)
         self.rules = [
-            ActiveRule(trainer, claim, self.tracker, self.run_length, own, late, self._given_up, warn)
+            ActiveRule(trainer, claim, self.tracker, self.run_length, own, late, self._given_up, best_weights, warn)
             for claim, own in zip(launch.claims, found, strict=True)
         ]
         self._meters = [rule.meter for rule in self.rules if rule.meter is not None]
         self._frozen = diagnostics.FrozenParameters(trainer, warn)
-        self._log = RateLog(
+        self.log = RateLog(
             trainer,
             [rule.engine for rule in self.rules if rule.rule.log],
             [rule.meter for rule in self.rules if rule.meter and rule.rule.log],
@@ -74,7 +84,7 @@ class Fit:
 
     def start(self) -> None:
         trainer, saved = self._trainer, self._saved
-        self._log.attach()
+        self.log.attach()
         ownership.hand_back(self._given_up, [rule.saved for rule in self.rules], self._warn)
         for rule in self.rules:
             if self._launch.resumed:
@@ -113,7 +123,7 @@ class Fit:
             if rule.engine.binding.has_new_groups():
                 self._join(rule)
             rule.before_batch()
-        self._log.show()
+        self.log.show()
 
     def _compare_batch_with_plan(self) -> None:
         batches, expected = internals.batches_in_epoch(self._trainer), self.run_length.experience.batches
@@ -137,13 +147,13 @@ class Fit:
         for rule in self.rules:
             if rule.engine.binding.has_new_groups():
                 self._join(rule)
-                self._log.show()
+                self.log.show()
             rule.undo_other_writes()
 
     def _join(self, rule: ActiveRule) -> None:
         rule.join_new_groups()
         refuse_overlap(self._launch.claims)
-        self._log.rename()
+        self.log.rename()
 
     def after_batch(self) -> None:
         trainer = self._trainer
@@ -195,9 +205,8 @@ class Fit:
         if self.tracker.has_seen_a_batch:
             for rule in self.rules:
                 rule.finish()
-            if ending := [rule for rule in self.rules if rule.ends_the_run]:
-                cooled = any(rule.engine.controller.state.cooling is not None for rule in ending)
-                final_checkpoint.conclude(self._trainer, self.tracker.position, "cooldown" if cooled else "budget")
+            if ending := next((rule.ending for rule in self.rules if rule.ending), None):
+                final_checkpoint.conclude(self._trainer, self.tracker.position, ending)
             self._check_groups()
             diagnostics.check_end_of_fit(self.rules, self._warn)
 
@@ -207,8 +216,8 @@ class Fit:
     def stop(self, *, for_good: bool) -> dict[str, Any]:
         """The final states, by key."""
         if not for_good:
-            self._log.rename()  # The groups may come back under other names.
-        self._log.detach()
+            self.log.rename()  # The groups may come back under other names.
+        self.log.detach()
         for claim in self._launch.claims:
             for slot in claim.binding.slots:
                 slot.leave()
@@ -233,6 +242,7 @@ class Fit:
             experience=self.run_length.experience,
             ahead_at=None if position is tracker.position else internals.batches_in_epoch(trainer),
             handed_to_swa=rule.handed_to_swa,
+            found_factor=rule.engine.binding.found_factor,
         )
         progress, ahead = rule.engine.controller.state.progress, position.batches != rule.batches_counted
         if rule.meter is not None:

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 REQUIRED = {
     "Trainer": (
         "_accelerator_connector.is_distributed",
+        "_accelerator_connector._layer_sync",
         "_checkpoint_connector._loaded_checkpoint",
         "_logger_connector._callback_metrics",
         "_logger_connector._progress_bar_metrics",
@@ -27,9 +28,12 @@ REQUIRED = {
         "fit_loop.epoch_loop._should_check_val_fx",
         "fit_loop.epoch_loop.batch_progress.total.processed",
         "fit_loop.epoch_loop.val_loop._data_source",
+        "fit_loop.epoch_loop.val_loop._results",
         "fit_loop.epoch_loop.val_loop._stage",
         "fit_loop.epoch_loop.val_loop._trainer_fn",
+        "precision_plugin._clip_gradients",
     ),
+    "EarlyStopping": ("_check_on_train_epoch_end",),
     "ModelCheckpoint": (
         "_last_global_step_saved",
         "_monitor_candidates",
@@ -86,6 +90,35 @@ def stop_listening(trainer: Trainer) -> None:
     connector.__class__ = getattr(connector, "listens_for", type(connector))
 
 
+def ask_before_clipping(trainer: Trainer, allows: Callable[[Optimizer], bool]) -> None:
+    """Lightning has no hook after all `on_before_optimizer_step` hooks, and none that can keep it from clipping."""
+    stop_asking(trainer)
+    base: Any = type(trainer.precision_plugin)
+
+    class Asking(base):  # type: ignore[misc]
+        asks_for = base
+
+        def _clip_gradients(self, model: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+            if allows(optimizer):
+                super()._clip_gradients(model, optimizer, *args, **kwargs)
+
+        def __reduce__(self) -> tuple[Any, ...]:
+            return object.__new__, (base,), vars(self)
+
+    Asking.__qualname__ = base.__qualname__  # The key of its state in a checkpoint.
+    trainer.precision_plugin.__class__ = Asking
+
+
+def stop_asking(trainer: Trainer) -> None:
+    plugin = trainer.precision_plugin
+    plugin.__class__ = getattr(plugin, "asks_for", type(plugin))
+
+
+def unscales_by_itself(optimizer: Optimizer) -> bool:
+    """True of a fused optimizer, whose gradients keep the scaler's factor until its step."""
+    return bool(getattr(optimizer, "_step_supports_amp_scaling", False))
+
+
 def metric_stores(trainer: Trainer) -> tuple[dict[str, Any], dict[str, Any]]:
     """The dicts behind `callback_metrics` and the progress bar. The properties recompute every metric."""
     connector = trainer._logger_connector
@@ -111,6 +144,17 @@ def logged_for_the_epoch(trainer: Trainer) -> set[str]:
     """The keys that training has logged with `on_epoch=True`, which have no value before the epoch ends."""
     results = trainer.fit_loop.epoch_loop._results.values()
     return {each.meta.name + suffix for each in results if each.meta.on_epoch for suffix in ("", "_epoch")}
+
+
+def logged_metric(trainer: Trainer, key: str) -> object:
+    """What was given to `self.log` for that key of `callback_metrics`."""
+    loop, name = trainer.fit_loop.epoch_loop, key.partition("/dataloader_idx_")[0]
+    results = [*loop.val_loop._results.values(), *loop._results.values()]
+    return next((each.value for each in results if name in (each.meta.name, f"{each.meta.name}_epoch")), None)
+
+
+def stops_at_epoch_ends(early_stopping: Any) -> bool:
+    return bool(early_stopping._check_on_train_epoch_end)
 
 
 def loaded_checkpoint(trainer: Trainer) -> dict[str, Any]:
@@ -176,6 +220,30 @@ def data_parallel_size(trainer: Trainer) -> int:
 def uses_distributed_sampler(trainer: Trainer) -> bool:
     connector = trainer._accelerator_connector
     return connector.use_distributed_sampler and connector.is_distributed
+
+
+def constructor_options(trainer: Trainer) -> dict[str, Any]:
+    """Arguments that a Trainer was built with, and has no public attribute for."""
+    connector = trainer._accelerator_connector
+    return {
+        "use_distributed_sampler": connector.use_distributed_sampler,
+        "plugins": connector._layer_sync and [connector._layer_sync],
+        "reload_dataloaders_every_n_epochs": getattr(trainer, "reload_dataloaders_every_n_epochs", 0),
+    }
+
+
+def forks_or_spawns(strategy: object) -> bool:
+    return getattr(strategy, "_start_method", "popen") != "popen"
+
+
+def uncompiled(model: Any) -> Any:
+    """A copy of a compiled model would be compiled anew."""
+    return getattr(model, "_orig_mod", model)
+
+
+def forget_workers(loader: Any) -> None:
+    """For the copy of a loader, which must not read from the original's persistent workers."""
+    vars(loader)["_iterator"] = None
 
 
 def takes_load_hooks(optimizer: Optimizer) -> bool:

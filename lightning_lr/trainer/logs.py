@@ -62,11 +62,19 @@ class RateLog:
         for binding, index in self._in_bar:
             bar[binding.names[index]] = _BarValue(binding.written[index])
 
+    def refresh(self) -> None:
+        """A count has changed since the batch began."""
+        self._in_callback_metrics = False
+
     def _values(self) -> dict[str, float]:
         consumed = {f"consumed_{meter.unit}s": meter.total for meter in self._meters if self._used}
-        return consumed | {
-            name: value for names, values in self._used for name, value in zip(names, values, strict=True)
-        }
+        recovery = next(filter(None, (engine.controller.state.recovery for engine in self._engines)), None)
+        counts = {"skipped_updates": recovery.skipped, "rewinds": recovery.rewinds} if recovery and self._used else {}
+        return (
+            consumed
+            | counts
+            | {name: value for names, values in self._used for name, value in zip(names, values, strict=True)}
+        )
 
     def _before_read(self) -> None:
         if not self._in_callback_metrics:

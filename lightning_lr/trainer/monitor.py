@@ -11,7 +11,7 @@ from lightning.pytorch import Trainer
 
 from lightning_lr.control.plateau import Plateau
 from lightning_lr.schedules import checks
-from lightning_lr.trainer import internals, other_callbacks, ranks
+from lightning_lr.trainer import internals, other_callbacks, plateau_checks, ranks
 from lightning_lr.trainer.checkpoint import SavedMonitor
 from lightning_lr.trainer.messages import Warner
 from lightning_lr.trainer.tracker import LoopTracker, Phase, Position
@@ -147,6 +147,8 @@ class Monitor:
                 f"Plateau monitors {monitor!r}, which is not a scalar. Log a single number, such as its mean."
             )
         if sighting.fresh is not None:
+            if not self._seen:
+                plateau_checks.check_mode(self._trainer, monitor, self._plateau.mode, self._warn)
             self._seen = True
             self._deliver(sighting.fresh)
         elif last_chance and not self._seen:

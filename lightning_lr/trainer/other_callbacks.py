@@ -5,6 +5,7 @@ import importlib
 from typing import Any, TypeGuard, TypeVar
 
 from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.accelerators import XLAAccelerator
 from lightning.pytorch.callbacks import (
     BackboneFinetuning,
     BaseFinetuning,
@@ -15,6 +16,7 @@ from lightning.pytorch.callbacks import (
     StochasticWeightAveraging,
     Timer,
 )
+from lightning.pytorch.strategies import DeepSpeedStrategy
 from torch.optim import Optimizer
 from torch.optim.swa_utils import SWALR
 
@@ -26,6 +28,8 @@ T = TypeVar("T")
 @functools.cache
 def under_both_names(cls: type) -> tuple[type, ...]:
     """A class of `lightning.pytorch`, and its twin in `pytorch_lightning` where that is installed."""
+    if not cls.__module__.startswith("lightning.pytorch"):
+        return (cls,)
     try:
         twin = importlib.import_module(cls.__module__.replace("lightning.pytorch", "pytorch_lightning", 1))
     except ImportError:
@@ -133,3 +137,12 @@ def validate_aside(trainer: Trainer, epoch: int) -> None:
     internals.run_validation(
         trainer, [c for c in callbacks_of(trainer) if not any(is_a(c, cls) for cls in left_out)], epoch
     )
+
+
+def refuse_hidden_state(trainer: Trainer, feature: str) -> None:
+    """For what must read and write gradients, weights or optimizer state."""
+    if is_a(trainer.strategy, DeepSpeedStrategy) or is_a(trainer.accelerator, XLAAccelerator):
+        raise ValueError(
+            f"{feature} does not work under {type(trainer.strategy).__name__}, which keeps the gradients and the "
+            "optimizer's state to itself. Use ddp or FSDP2, or leave it out."
+        )

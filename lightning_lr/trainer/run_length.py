@@ -48,6 +48,13 @@ class RunLength:
             return ""
         return "a step is a training batch" if self.counts_batches else "a step is an optimizer step, as in global_step"
 
+    @property
+    def steps_per_batch(self) -> float:
+        """As far as that is known in advance."""
+        if self._manual:
+            return 1 if self.counts_batches else len(self._trainer.optimizers)
+        return 1 / self._trainer.accumulate_grad_batches
+
     def _declared_batches(self) -> int | None:
         batches = self._trainer.num_training_batches
         # Loaders of unequal length must not give the ranks unequal rates.

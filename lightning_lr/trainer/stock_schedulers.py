@@ -91,8 +91,10 @@ def take_over_plateau(engine: Engine, saved_schedulers: list[Any]) -> Event | No
         controller.state.cuts = PlateauCuts(held[highest] / uncut[highest])
     best, fields = float(stock["best"]), Fields(stock, "lr_schedulers")
     if math.isfinite(best) and stock.get("mode") == controller.plan.plateau.mode:
-        counts = (fields.count(key) if key in fields else 0 for key in ("num_bad_epochs", "cooldown_counter"))
-        controller.state.readings = Readings(best, *counts, count=1)  # type: ignore[misc]
+        bad, resting = (fields.count(key) if key in fields else 0 for key in ("num_bad_epochs", "cooldown_counter"))
+        controller.state.readings = Readings(best, bad, resting, count=1)
     readings = controller.state.readings
+    if controller.state.cuts is not None:
+        readings.num_cuts = round(math.log(controller.state.cuts.scale, controller.plan.plateau.factor))
     details = {"best": readings.best, "waited": readings.num_bad_readings}
     return controller.state.record("plateau_taken_over", value=controller.values()[highest], **details)

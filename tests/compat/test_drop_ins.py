@@ -66,6 +66,7 @@ def test_timm(case):
 
 
 @reference("fairseq")
+@pytest.mark.filterwarnings("ignore:lightning_lr. The mode for")  # Some cases maximize it.
 def test_fairseq(case):
     factory = partial(ReduceLROnPlateauLRSchedule, ReduceLROnPlateauLRScheduleConfig(**case["args"]))
     scheduler, each = factory(plain_optimizer(*case["base_lrs"])), case["updates_per_epoch"]

@@ -6,6 +6,7 @@ import math
 import os
 
 import pytest
+import torch
 
 from lightning_lr import Budget, Cosine, Linear, ScheduleCallback
 from lightning_lr.__main__ import main
@@ -19,11 +20,11 @@ COSINE = [0, 0.5, *((1 + math.cos(math.pi * t / 14)) / 2 for t in range(14))]
 WITH_CUTS = [rate * 0.5 ** max(step // 4 - 1, 0) for step, rate in enumerate(COSINE)]
 
 
-def launched(folder, mode):
+def launched(folder, *mode, program="two_ranks.py"):
     with contextlib.ExitStack() as stack:
         stack.callback(os.chdir, os.getcwd())
         os.chdir(folder)
-        result = python(ROOT / "tests" / "programs" / "two_ranks.py", mode)
+        result = python(ROOT / "tests" / "programs" / program, *mode)
     assert result.returncode == 0, result.stderr[-4000:]
 
     def on_both_ranks(name):
@@ -151,3 +152,41 @@ def test_a_scale_is_equal_on_all_ranks(ranks, name, step):
 @sharding
 def test_tensor_parallel_ranks_count_once(ranks):
     assert ranks("tensor_parallel") == FALL
+
+
+@pytest.fixture(scope="module")
+def recovering(tmp_path_factory):
+    return launched(tmp_path_factory.mktemp("recovering"), program="two_ranks_recovering.py")
+
+
+@pytest.mark.parametrize("kind", ["ddp", "scaler", pytest.param("fsdp2", marks=sharding)])
+def test_a_fault_on_one_rank_is_skipped_and_rewound_on_all(recovering, kind):
+    result = recovering(f"recovering_{kind}")
+    assert (result["unmoved"], result["back_at"], result["rate"]) == ([10, 12, *range(50, 61)], 32, 0.005)
+
+
+def test_all_ranks_give_up_together(recovering):
+    assert "max_rewinds=1 is used up" in recovering("giving_up")
+
+
+@pytest.mark.parametrize("kind", ["ddp", "zero", pytest.param("fsdp2", marks=sharding)])
+def test_restore_best_fresh_and_resumed(recovering, kind):
+    result = recovering(f"restoring_{kind}")
+    assert result["end"] == result["fresh"]["4"] != result["fresh"]["8"]
+    assert result["resumed"] == {step: result["fresh"][step] for step in "678"}
+    after_the_cut = [torch.tensor(each["fresh"]["8"][0]) for each in (result, recovering("restoring_ddp"))]
+    assert torch.allclose(*after_the_cut, atol=1e-6)
+
+
+@pytest.fixture(scope="module")
+def searching(tmp_path_factory):
+    return launched(tmp_path_factory.mktemp("searching"), program="two_ranks_searching.py")
+
+
+@pytest.mark.parametrize("kind", ["ddp", pytest.param("fsdp2", marks=sharding)])
+def test_all_ranks_find_one_peak_and_the_search_leaves_nothing_behind(searching, kind):
+    unapplied, applied, plain = (searching(f"{kind}_{apply}") for apply in (False, True, None))
+    peak, trials = applied["search"]
+    assert trials[1] == [2.0, 1, None]
+    assert applied["rates"] == close([peak * (1 - step / 20) for step in range(20)])
+    assert (unapplied["search"], unapplied["weights"]) == (applied["search"], plain["weights"])

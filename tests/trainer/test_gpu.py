@@ -1,13 +1,15 @@
 """These need a CUDA device. docs/devices.md says which have been run."""
 
 import contextlib
+import math
 
 import pytest
 import torch
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy
 
-from lightning_lr import Linear, Plateau, ScheduleCallback, ScheduledLR, param_groups
+from lightning_lr import DivergenceRecovery, Linear, Plateau, ScheduleCallback, ScheduledLR, param_groups
 from tests.harness import Toy, close, every_step, fit, on, within
+from tests.trainer.test_recovery import Network
 
 pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("gpu")]
 
@@ -129,3 +131,34 @@ def test_param_groups_keeps_the_weight_decay(strategy):
     model = Grouped()
     fit(model=model, strategy=strategy(), val=None, max_steps=1, **GPU)
     assert model.sizes == {"decay": 1, "no_decay": 4}
+
+
+@pytest.mark.parametrize("fault", [math.nan, 300])
+@pytest.mark.parametrize(
+    ("options", "fused"),
+    [
+        (lambda: {"precision": "16-mixed"}, True),
+        (lambda: {"precision": "16-mixed", "gradient_clip_val": 1}, False),
+        (lambda: {"strategy": FSDPStrategy()}, False),
+        (lambda: {"strategy": FSDPStrategy(), "precision": "16-mixed"}, False),
+    ],
+    ids=["fused 16-bit", "16-bit", "FSDP", "FSDP 16-bit"],
+)
+def test_recovery_skips_and_rewinds(options, fused, fault):
+    seen, rule = {}, ScheduleCallback()
+    model = Network({30: fault} | dict.fromkeys(range(50, 62), math.nan), fused=fused)
+    record = on(
+        "on_train_batch_end", lambda trainer: seen.setdefault(trainer.global_step, weights_and_moments(trainer))
+    )
+    trainer = fit(
+        rule, DivergenceRecovery(), record, model=model, batches=100, val=None, max_steps=63, **GPU, **options()
+    )
+    (rewind,) = [event for event in rule.events if event["kind"] == "rewind"]
+    assert seen[29] != seen[30] == seen[31] != seen[32]
+    assert seen[62] == seen[rewind["to_step"]] != seen[63]
+    assert trainer.optimizers[0].param_groups[0]["lr"] == 0.005
+
+
+def weights_and_moments(trainer):
+    states = trainer.optimizers[0].state
+    return [each.tolist() for parameter, state in states.items() for each in (parameter, *state.values())]

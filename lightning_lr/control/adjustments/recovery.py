@@ -1,0 +1,23 @@
+"""What `DivergenceRecovery` has done to a rule."""
+
+from dataclasses import dataclass
+
+from lightning_lr.control.plan import Baseline
+from lightning_lr.control.progress import Progress
+
+
+@dataclass
+class Recovery:
+    scale: float = 1.0  # The product of the factors of all rewinds.
+    rewinds: int = 0
+    skipped: int = 0
+
+    def apply(self, values: list[float], progress: Progress, baseline: Baseline) -> list[float]:
+        return [value * self.scale for value in values]
+
+    def summary(self) -> str:
+        skipped, rewinds = (
+            f"{self.skipped} update{'s' * (self.skipped != 1)}",
+            f"{self.rewinds} rewind{'s' * (self.rewinds != 1)}",
+        )
+        return f"Recovery: {skipped} skipped and {rewinds}, which left the rate at {self.scale:.4g} times its plan."

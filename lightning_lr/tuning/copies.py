@@ -1,0 +1,84 @@
+"""Copies of the model and the data for one trial. They share the data, but no position or random state."""
+
+import copy
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningDataModule, LightningModule
+from lightning.pytorch.utilities import CombinedLoader
+from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset, Sampler
+
+from lightning_lr.trainer import internals
+from lightning_lr.trainer.other_callbacks import is_a
+
+_MOST_ITEMS_SEARCHED = 100  # A longer list is data, and not a collection of loaders.
+
+
+def of_model(model: LightningModule) -> LightningModule:
+    data = [each for each in vars(model).values() if isinstance(each, Dataset | DataLoader)]
+    copies: dict[int, Any] = {}
+    for each in data:
+        of_data(each, copies)
+    try:
+        return copy.deepcopy(model, copies)
+    except Exception as error:
+        raise ValueError(
+            f"Each trial trains a copy of the model, and copy.deepcopy fails on it: {error} Create what cannot be "
+            "copied in setup() or configure_model(), and search before any other call of the Trainer."
+        ) from error
+
+
+def of_data(item: Any, copies: dict[int, Any] | None = None, *, is_read: bool = False) -> Any:
+    """`is_read` says that iterating is how training gets its batches from this item."""
+    copies = {} if copies is None else copies
+    if id(item) in copies:
+        return copies[id(item)]
+    if isinstance(item, torch.Generator | random.Random) or type(item).__module__.startswith("numpy.random"):
+        return copy.deepcopy(item, copies)
+    if type(item) in (list, tuple, dict):
+        if len(item) > _MOST_ITEMS_SEARCHED:
+            return copy.copy(item)
+        if isinstance(item, dict):
+            return {key: of_data(inner, copies) for key, inner in item.items()}
+        return type(item)(of_data(inner, copies) for inner in item)
+    if (
+        isinstance(item, Dataset | DataLoader | Sampler)
+        or is_a(item, LightningDataModule)
+        or is_a(item, CombinedLoader)
+    ):
+        return _with_own_attributes(item, copies)
+    if is_read and isinstance(item, Iterator):
+        return _of_iterator(item)
+    return _with_own_attributes(item, copies) if is_read and hasattr(item, "__dict__") else item
+
+
+def _with_own_attributes(item: Any, copies: dict[int, Any]) -> Any:
+    twin = copies[id(item)] = copy.copy(item)
+    is_stream = isinstance(item, IterableDataset | Sampler)
+    for name, inner in list(vars(twin).items()):
+        holds_position = (is_stream and isinstance(inner, Iterator)) or name in ("sampler", "batch_sampler")
+        vars(twin)[name] = of_data(inner, copies, is_read=holds_position)
+    if isinstance(twin, DataLoader):
+        internals.forget_workers(twin)
+    return twin
+
+
+def _of_iterator(iterator: Iterator[Any]) -> Iterator[Any]:
+    try:
+        return copy.deepcopy(iterator)
+    except (NotImplementedError, TypeError):
+        raise ValueError(
+            f"The data comes from a {type(iterator).__name__} that can be read only once, so the trials would use it "
+            "up. Give a DataLoader, or an iterable that starts again in each __iter__."
+        ) from None
+
+
+def spread(loader: Any) -> None:
+    """Put a copied loader into one fixed, shuffled order. The first batches of a sorted set would be of one class."""
+    batches = getattr(loader, "batch_sampler", None)
+    if type(batches) is BatchSampler:
+        order = list(batches.sampler)
+        random.Random(0).shuffle(order)
+        batches.sampler = order

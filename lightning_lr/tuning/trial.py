@@ -1,0 +1,118 @@
+"""One trial: the whole run's rules, squeezed into a few steps."""
+
+import math
+from collections.abc import Callable
+from statistics import fmean, median
+from typing import Any, NamedTuple
+
+from lightning.pytorch import LightningModule, Trainer
+
+from lightning_lr.control.progress import Progress
+from lightning_lr.trainer import health, other_callbacks, ranks
+from lightning_lr.trainer.active_rule import ActiveRule
+from lightning_lr.trainer.claims import requests_in
+from lightning_lr.tuning.setting import Setting
+from lightning_lr.tuning.survey import Driver, Survey
+
+_WARMUP_SHARE = 0.125  # Of a trial. The run's own share would be a step or two.
+_CLOSING_SHARE = 0.2  # Stands for the decay that a plateau rule or a cooldown will bring.
+_FIRST_LOSSES, _BLOWN_UP, _STEPS_BLOWN_UP = 3, 10, 3
+
+
+class Outcome(NamedTuple):
+    steps: int
+    val_batches: int
+    blew_up: bool
+    losses: list[float]  # Of each step, over all ranks.
+    metrics: dict[str, float]  # What was logged at the end, over all ranks.
+
+    @property
+    def final_loss(self) -> float | None:
+        return fmean(self.losses[-math.ceil(len(self.losses) / 4) :]) if self.losses else None
+
+
+def run_step(step: int, trial_steps: int, run_steps: int, warmup: float) -> int:
+    """The step of the whole run that this one of the trial stands for."""
+    warmup = min(warmup, run_steps)
+    own_warmup = max(min(warmup, _WARMUP_SHARE * trial_steps), warmup * trial_steps / run_steps)
+    if step < own_warmup:
+        return int(step * warmup / own_warmup)
+    return math.ceil(warmup + (step - own_warmup) * (run_steps - warmup) / (trial_steps - own_warmup) - 1e-9)
+
+
+class _Squeezer(Driver):
+    """It takes the rules' place among the callbacks, and moves their clocks itself."""
+
+    def __init__(self, survey: Survey, steps: int, run_steps: int, on_step: Callable[[], object]) -> None:
+        self._survey, self._steps, self._run_steps, self._on_step = survey, steps, run_steps, on_step
+        self._rules: list[ActiveRule] = []
+        self._counts_batches, self._own_losses = False, list[float]()
+        self.outcome = Outcome(0, 0, False, [], {})
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        fit = self.start_rules(trainer)
+        self._rules, self._counts_batches = fit.rules, fit.run_length.counts_batches
+        for callback, _ in requests_in(trainer):
+            other_callbacks.remove(trainer, callback)
+
+    def on_train_batch_start(self, trainer: Trainer, *args: Any) -> None:
+        own = self.outcome.steps
+        step = run_step(own, self._steps, self._run_steps, self._survey.warmup)
+        for rule, consumption in zip(self._rules, self._survey.consumption, strict=True):
+            engine, run = rule.engine, rule.engine.controller.plan.run
+            epoch = run.epoch_at(step) if run.epoch_sizes else step * (run.total_epochs or 0) / self._run_steps
+            engine.controller.advance(Progress(step, int(epoch), step, step * consumption))
+            if engine.binding.has_new_groups():
+                engine.join_new_groups()
+            engine.write()
+            if rule.rule.sets_rate and (rule.rule.plateau or rule.rule.cooldown):
+                left = min((1 - own / self._steps) / _CLOSING_SHARE, 1)
+                engine.binding.write([value * left for value in engine.binding.written])
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *args: Any) -> None:
+        if (loss := health.training_loss(trainer, outputs)) is not None:
+            self._own_losses.append(loss)
+        steps = self.outcome.steps + 1 if self._counts_batches else trainer.global_step
+        if steps == self.outcome.steps:
+            return
+        total, count = ranks.sums(trainer, [sum(self._own_losses), len(self._own_losses)])
+        self._own_losses = []
+        self._on_step()
+        self.outcome.losses.extend([total / count] if count else [])
+        self.outcome = self.outcome._replace(steps=steps, blew_up=_has_blown_up(self.outcome.losses))
+        if self.outcome.blew_up:
+            trainer.should_stop = True
+        elif steps + math.ceil(self._survey.steps_per_batch) > self._steps:
+            trainer.should_stop, trainer.check_val_every_n_epoch = True, 1  # Lightning validates a stopped run.
+
+    def on_validation_batch_end(self, *args: Any, **kwargs: Any) -> None:
+        self.outcome = self.outcome._replace(val_batches=self.outcome.val_batches + 1)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        own = {key: float(value) for key, value in trainer.callback_metrics.items() if value.numel() == 1}
+        keys = trainer.strategy.broadcast(sorted(own))
+        sums = ranks.sums(trainer, [each for key in keys for each in (own.get(key, 0.0), key in own)])
+        self.outcome.metrics.update({key: sums[2 * index] / sums[2 * index + 1] for index, key in enumerate(keys)})
+        self._rules = []
+
+
+def _has_blown_up(losses: list[float]) -> bool:
+    if not losses or not math.isfinite(losses[-1]):
+        return bool(losses)
+    first = losses[:_FIRST_LOSSES]
+    ceiling = median(first) + _BLOWN_UP * max(abs(median(first)), abs(first[0]))
+    return len(losses) > _STEPS_BLOWN_UP and min(losses[-_STEPS_BLOWN_UP:]) > ceiling > median(first)
+
+
+def run_trial(
+    setting: Setting,
+    survey: Survey,
+    peak: float,
+    steps: int,
+    run_steps: int,
+    val_batches: int,
+    on_step: Callable[[], object],
+) -> Outcome:
+    squeezer = _Squeezer(survey, steps, run_steps, on_step)
+    setting.fit(squeezer, peak, val_batches)
+    return squeezer.outcome

@@ -1,0 +1,44 @@
+"""The peak search on real processes, which it has to start itself. test_devices.py judges what each rank writes."""
+
+import warnings
+
+import torch
+from lightning.pytorch import seed_everything
+from lightning.pytorch.strategies import ModelParallelStrategy
+
+from lightning_lr import Linear, ScheduleCallback, find_peak
+from tests.harness import SHARDS_ON_CPU, loader, on, trainer_with
+from tests.programs.two_ranks import report
+from tests.programs.two_ranks_recovering import Network, weights
+
+
+class Scored(Network):
+    """Each rank has a score of its own, and above a rate of 1 only rank 1 blows up."""
+
+    def training_step(self, batch):
+        assert self.trainer.world_size == 2
+        too_high = self.global_rank and self.trainer.optimizers[0].param_groups[0]["lr"] > 1
+        return super().training_step(batch) * torch.rand(()).add(1) + (torch.nan if too_high else 0)
+
+    def validation_step(self, batch):
+        self.log("val_loss", super().training_step(batch) + self.global_rank, batch_size=1)
+
+
+def run(kind, apply):
+    seed_everything(0)
+    rates, model, search = [], Scored(kind), None
+    record = on("on_train_batch_start", lambda trainer: rates.append(trainer.optimizers[0].param_groups[0]["lr"]))
+    strategy = ModelParallelStrategy(2, 1) if kind == "fsdp2" else "ddp"
+    trainer = trainer_with(ScheduleCallback(Linear(), peak=0.5), record, max_steps=20, devices=2, strategy=strategy)
+    if apply is not None:
+        search = find_peak(trainer, model, loader(100), loader(2), cost=110, apply=apply)
+    trainer.fit(model, loader(100))
+    result = {"weights": weights(trainer), "rates": rates, "search": search and [search.peak, search.trials]}
+    report(f"{kind}_{apply}", trainer.global_rank, result)
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    for kind in ("ddp", *["fsdp2"] * SHARDS_ON_CPU):
+        for apply in (False, True, None):
+            run(kind, apply)
