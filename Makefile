@@ -6,7 +6,7 @@ OLDEST = lightning==2.4.0 pytorch-lightning==2.4.0 torch==2.4.1 torchmetrics==1.
 	transformers==4.46.3 rich==13.9.4
 PYTEST = -m pytest -q -n 2 --dist loadgroup
 
-.PHONY: demo test fuzz lint test-oldest test-third-party bench bench-cooldown bench-recovery bench-peak pictures
+.PHONY: demo test fuzz lint docs test-oldest test-third-party bench bench-cooldown bench-recovery bench-peak pictures
 
 demo: .venv/has-examples
 	.venv/bin/python examples/digits.py
@@ -21,6 +21,9 @@ lint: .venv/has-test .venv/has-lint
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
+
+docs: .venv/has-docs
+	.venv/bin/sphinx-build --quiet --fresh-env --fail-on-warning docs build/docs
 
 test-oldest:
 	$(PYTHON) -m venv .venv-oldest

@@ -1,4 +1,4 @@
-"""Learning-rate schedules, plateau reduction and cooldowns for PyTorch Lightning."""
+"""Learning-rate schedules, plateau reduction, cooldowns, a peak search and recovery for PyTorch Lightning."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -10,25 +10,25 @@ from lightning_lr.control.plateau import Plateau
 from lightning_lr.optim.param_groups import param_groups
 from lightning_lr.optim.scheduler import ScheduledLR
 from lightning_lr.schedules.base import Schedule
+from lightning_lr.schedules.checks import ScheduleWarning
 from lightning_lr.schedules.combinations import Chain, Noisy, Product, Repeat
-from lightning_lr.schedules.decays import (
-    WSD,
-    Constant,
-    Cosine,
-    Function,
-    Linear,
-    Polynomial,
-)
+from lightning_lr.schedules.decays import WSD, Constant, Cosine, Function, Linear, Polynomial
 from lightning_lr.schedules.endless import Exponential, InversePower, InverseSqrt
 from lightning_lr.schedules.periodic import CosineRestarts, Cyclic, OneCycle
 from lightning_lr.schedules.stepwise import MultiStep, Piecewise, Step
-from lightning_lr.trainer.callback import ScheduleCallback
-from lightning_lr.trainer.module import ScheduleMixin, with_schedule
-from lightning_lr.trainer.recovery import DivergenceRecovery
+
+# LightningCLI knows a class by its short name only once it is imported, so these cannot always wait until they are
+# used. Our own command needs none of them, and would take several times as long to start.
+if TYPE_CHECKING or not integrations.is_our_command():
+    from lightning_lr.trainer.callback import ScheduleCallback
+    from lightning_lr.trainer.module import ScheduleMixin, with_schedule
+    from lightning_lr.trainer.recovery import DivergenceRecovery
 
 if TYPE_CHECKING:
     from lightning_lr.report.dry_run import preview
     from lightning_lr.tuning.peak import find_peak
+
+__version__ = "0.2.0"
 
 __all__ = [
     "WSD",
@@ -56,6 +56,7 @@ __all__ = [
     "Schedule",
     "ScheduleCallback",
     "ScheduleMixin",
+    "ScheduleWarning",
     "ScheduledLR",
     "Step",
     "find_peak",
@@ -64,7 +65,14 @@ __all__ = [
     "with_schedule",
 ]
 
-_ON_DEMAND = {"preview": "lightning_lr.report.dry_run", "find_peak": "lightning_lr.tuning.peak"}
+_ON_DEMAND = {
+    "DivergenceRecovery": "trainer.recovery",
+    "ScheduleCallback": "trainer.callback",
+    "ScheduleMixin": "trainer.module",
+    "find_peak": "tuning.peak",
+    "preview": "report.dry_run",
+    "with_schedule": "trainer.module",
+}
 
 integrations.register()
 
@@ -72,4 +80,4 @@ integrations.register()
 def __getattr__(name: str) -> Any:
     if name not in _ON_DEMAND:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(_ON_DEMAND[name]), name)
+    return getattr(importlib.import_module(f"{__name__}.{_ON_DEMAND[name]}"), name)

@@ -6,6 +6,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
+from lightning_lr import __version__
 from lightning_lr.extras import require
 from lightning_lr.report.text import plain
 
@@ -23,6 +24,7 @@ _TRAINING_SECTIONS = (
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="lightning-lr", description=__doc__)
+    parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("preview", add_help=False, help="plot a schedule and list its phases")
     explain = commands.add_parser("explain", help="say what a checkpoint's rate has done, and will do")
@@ -44,7 +46,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _preview(arguments: list[str]) -> None:
     from lightning_lr import flags
     from lightning_lr.report.preview import preview_rule
-    from lightning_lr.trainer.callback import ScheduleCallback
+    from lightning_lr.trainer.options import RuleOptions
 
     jsonargparse = require("jsonargparse", "cli")
     parser = jsonargparse.ArgumentParser(prog="lightning-lr preview", exit_on_error=False)
@@ -72,7 +74,7 @@ def _preview(arguments: list[str]) -> None:
     options = flags.given_options(config)
     if "schedule" not in options:
         raise ValueError("There is nothing to preview: name a schedule, as in --schedule=Cosine --total_steps=1000.")
-    rule = ScheduleCallback(**options)._rule
+    rule = RuleOptions(**options)._rule
     preview_rule(rule, config.total_steps, config.steps_per_epoch, config.peak).show(config.output)
 
 

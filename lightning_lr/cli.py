@@ -24,7 +24,20 @@ _Base = LightningCLI if TYPE_CHECKING else object
 
 
 class ScheduleFlags(_Base):  # type: ignore[misc, valid-type]
-    """Adds the flags to a CLI of your own. List it first: `class MyCLI(ScheduleFlags, LightningCLI)`."""
+    """Adds the flags to a CLI of your own. List it first: `class MyCLI(ScheduleFlags, LightningCLI)`.
+
+    Raises:
+        TypeError: If it is listed after `LightningCLI`.
+
+    Example:
+        >>> from lightning.pytorch.cli import LightningCLI
+        >>> from lightning_lr.cli import ScheduleFlags
+        >>> class MyCLI(ScheduleFlags, LightningCLI):
+        ...     pass
+        >>> from lightning_lr.demo import DemoModel
+        >>> flags = ["--trainer.max_steps=10", "--trainer.barebones=true", "--schedule=Cosine"]
+        >>> cli = MyCLI(DemoModel, args=["fit", *flags])
+    """
 
     trainer_class: Any
 
@@ -141,7 +154,16 @@ class ScheduleFlags(_Base):  # type: ignore[misc, valid-type]
 
 
 class ScheduleCLI(ScheduleFlags, LightningCLI):
-    """LightningCLI with the flags and the subcommands `preview` and `find_peak`."""
+    """LightningCLI with `--schedule` and its fellow flags, and the subcommands `preview` and `find_peak`.
+
+    It takes LightningCLI's own arguments.
+
+    Example:
+        >>> from lightning_lr.cli import ScheduleCLI
+        >>> from lightning_lr.demo import DemoModel
+        >>> flags = ["--trainer.max_steps=10", "--trainer.barebones=true", "--schedule=Cosine"]
+        >>> cli = ScheduleCLI(DemoModel, args=["fit", *flags])
+    """
 
 
 def _preview_arguments(

@@ -21,7 +21,7 @@ from lightning_lr.control.plateau import Plateau
 from lightning_lr.schedules import checks
 from lightning_lr.schedules.base import Schedule
 from lightning_lr.schedules.value import subclasses
-from lightning_lr.trainer.callback import ScheduleCallback
+from lightning_lr.trainer.options import RuleOptions
 
 OPTIONS = "schedule_options"
 MAX_CONFIG_DEPTH = 6
@@ -44,12 +44,12 @@ def add_flags(parser: Any) -> None:
     for name, cls, example in (("plateau", Plateau, "monitor=val_loss"), ("cooldown", Cooldown, "length=100")):
         text = f"{inspect.getdoc(cls) or ''}".partition("\n")[0]
         parser.add_argument(f"--{name}", type=cls | None, help=f"{text} For example --{name}.{example}.")
-    parser.add_class_arguments(ScheduleCallback, OPTIONS, skip=set(_PARTS), instantiate=False)
+    parser.add_class_arguments(RuleOptions, OPTIONS, skip=set(_PARTS), instantiate=False)
 
 
 def given_options(config: Any) -> dict[str, Any]:
     """The arguments of `ScheduleCallback` that a parsed config sets."""
-    defaults = inspect.signature(ScheduleCallback).parameters
+    defaults = inspect.signature(RuleOptions).parameters
     parts = {name: built(config.get(name)) for name in _PARTS}
     options = parts | {name: built(config[OPTIONS].get(name)) for name in defaults if name not in _PARTS}
     return {
@@ -135,7 +135,7 @@ def _hint(complaint: str, arguments: Any) -> str:
     words = set(re.findall(r"\w+", f"{configs}"))
     # Only the arguments of the classes in use: another class's would mislead.
     in_use = [cls for cls in classes if cls.__name__ in words or cls in (Plateau, Cooldown)]
-    names = {name for cls in (*in_use, ScheduleCallback) for name in inspect.signature(cls).parameters}
+    names = {name for cls in (*in_use, RuleOptions) for name in inspect.signature(cls).parameters}
     names |= {*(cls.__name__ for cls in classes), *_PARTS, OPTIONS, "class_path", "init_args", "lightning_lr"}
     for typed in _UNKNOWN_NAME.findall(complaint):
         for word in (word for word in typed.split(".") if word not in names):

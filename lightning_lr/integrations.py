@@ -1,10 +1,19 @@
 """Makes schedules known to torch and PyYAML, for `save_hyperparameters()`, and to notebooks."""
 
+import sys
+from pathlib import Path
+
 import torch
 import yaml
 
 from lightning_lr.schedules.base import Schedule
 from lightning_lr.schedules.value import Value, unpickle
+
+
+def is_our_command() -> bool:
+    """Whether this process is `lightning-lr` or `python -m lightning_lr`, whose own arguments follow the module's."""
+    program = sys.argv[0] if sys.argv else ""
+    return Path(program).stem == "lightning-lr" or (program == "-m" and sys.orig_argv[-len(sys.argv)] == "lightning_lr")
 
 
 def register() -> None:

@@ -1,19 +1,21 @@
 """Every snippet in the manual runs, and every link leads somewhere."""
 
-import contextlib
 import re
 import runpy
 import shlex
 import sys
+import warnings
+from pathlib import Path
 
 import pytest
 import torch
-from lightning.pytorch import LightningModule, Trainer
-from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import lightning_lr
 from lightning_lr.__main__ import main
-from tests.harness import ROOT, loader
+from lightning_lr.cli import ScheduleCLI
+from lightning_lr.demo import DemoModel
+from tests.harness import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -25,31 +27,34 @@ def blocks(language):
     return [pytest.param(block, id=page.stem) for page, block in found]
 
 
-class MyModule(LightningModule):
-    def __init__(self):
-        super().__init__()
-        self.blocks = nn.Sequential(*(nn.Sequential(nn.Linear(4, 4), nn.Tanh()) for _ in range(2)))
-        self.head = nn.Linear(4, 1)
+def pasted(snippet):
+    """The rates of all updates, with nothing defined beforehand."""
+    warning = re.search(r"# Warns: (.*)", snippet)
+    expected = pytest.warns(lightning_lr.ScheduleWarning, match=warning[1]) if warning else warnings.catch_warnings()
+    with expected:
+        return rates_in(lambda: exec(snippet, {"__name__": "__main__"}))
 
-    def forward(self, inputs):
-        return self.head(self.blocks(inputs))
 
-    def training_step(self, batch):
-        return self(torch.ones(4, device=self.device)).square().sum()
-
-    def validation_step(self, batch):
-        self.log("val_loss", self.training_step(batch), batch_size=1)
-
-    def configure_optimizers(self):
-        return torch.optim.AdamW(self.parameters(), lr=0.01)
+def rates_in(program):
+    rates = []
+    torch.manual_seed(0)
+    with register_optimizer_step_post_hook(lambda optimizer, *_: rates.append(optimizer.param_groups[0]["lr"])):
+        program()
+    return rates
 
 
 @pytest.mark.parametrize("snippet", blocks("python"))
 def test_python(snippet):
-    names = {"Trainer": Trainer, "MyModule": MyModule, "model": MyModule(), "train": loader(8), "val": loader(2)}
-    warning = re.search(r"# Warns: (.*)", snippet)
-    with pytest.warns(UserWarning, match=warning[1]) if warning else contextlib.nullcontext():
-        exec(snippet, names | {"__name__": __name__})
+    assert bool(pasted(snippet)) or ".fit(" not in snippet
+
+
+@pytest.mark.parametrize("number", range(len(blocks("yaml"))))
+def test_a_config_gives_the_rates_of_the_program_before_it(number):
+    text = "".join(page.read_text() for page in PAGES)
+    program, config = re.findall(r"```python\n([^`]*)```\s*```yaml\n(.*?)```", text, re.S)[number]
+    Path("config.yaml").write_text(config)
+    arguments = ["fit", "--config=config.yaml", "--seed_everything=0"]
+    assert rates_in(lambda: ScheduleCLI(DemoModel, args=arguments)) == pasted(program) != []
 
 
 def run(command, monkeypatch):
@@ -80,12 +85,13 @@ def test_shown_output(transcript, monkeypatch, capsys):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_links_and_make_targets(page):
     text = page.read_text()
-    for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", text):
+    for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", text):
         linked = page.parent / target if target else page
         assert linked.exists()
         if anchor:
             assert anchor in [
-                title.lower().replace(" ", "-") for title in re.findall(r"^#+ (.*)", linked.read_text(), re.M)
+                title.lower().replace(",", "").replace(" ", "-")
+                for title in re.findall(r"^#+ (.*)", linked.read_text(), re.M)
             ]
     for target in re.findall(r"(?:^|`)make ([\w-]+)", text, re.M):
         assert f"\n{target}:" in (ROOT / "Makefile").read_text()

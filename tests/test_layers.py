@@ -1,8 +1,8 @@
 import ast
 import graphlib
-import inspect
 import re
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -11,8 +11,15 @@ from lightning_lr.trainer import internals
 from tests.harness import ROOT, python
 
 PACKAGE = ROOT / "lightning_lr"
-LAYERS = ["schedules", "control", "optim", "compat", "trainer"]
-LIBRARIES = {"optim": {"torch"}, "compat": {"torch"}, "trainer": {"torch", "lightning", "typing_extensions", "fsspec"}}
+LAYERS = ["schedules", "control", "optim", "compat", "trainer", "report", "tuning"]
+WITH_LIGHTNING = {"torch", "lightning", "typing_extensions", "fsspec"}
+LIBRARIES = {
+    "optim": {"torch"},
+    "compat": {"torch"},
+    "trainer": WITH_LIGHTNING,
+    "report": WITH_LIGHTNING | {"lightning_lr.extras"},
+    "tuning": WITH_LIGHTNING | {"lightning_lr.extras", "tqdm"},
+}
 
 
 def nodes(folder):
@@ -78,18 +85,24 @@ def test_the_import_loads_no_extra():
     assert python("-c", check).stdout.strip() == "set()"
 
 
-def test_every_export_exists_and_is_documented():
-    assert all(getattr(lightning_lr, name).__doc__ for name in lightning_lr.__all__)
+@pytest.mark.parametrize("command", [["-m", "lightning_lr"], [Path(sys.executable).with_name("lightning-lr")]])
+def test_the_command_does_not_import_lightning(command):
+    result = python("-X", "importtime", *command, "preview", "--schedule=Cosine", "--total_steps=10")
+    assert "cosine" in result.stdout
+    assert re.findall(r"\| +(torch|lightning|pytorch_lightning)$", result.stderr, re.M) == ["torch"]
 
 
-@pytest.mark.parametrize("name", lightning_lr.__all__)
-def test_help_shows_and_explains_every_argument(name):
-    thing = getattr(lightning_lr, name)
-    function = thing.__init__ if isinstance(thing, type) else thing
-    if function is not object.__init__:
-        for parameter in inspect.signature(function).parameters.values():
-            assert parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
-            assert parameter.name == "self" or f" {parameter.name}: " in thing.__doc__
+def test_elsewhere_the_import_makes_short_class_names_known_to_a_stock_cli():
+    program = (
+        "import lightning_lr; from lightning.pytorch import cli, demos; "
+        "flags = ['--trainer.callbacks+=ScheduleCallback', '--trainer.callbacks.schedule=Cosine']; "
+        "print(cli.LightningCLI(demos.boring_classes.BoringModel, args=flags, run=False).trainer.callbacks[0])"
+    )
+    assert python("-c", program).stdout.strip() == "ScheduleCallback(schedule=Cosine())"
+
+
+def test_the_changelog_has_this_version():
+    assert f"\n## {lightning_lr.__version__}\n" in (ROOT / "CHANGELOG.md").read_text()
 
 
 def test_pytorch_lightning_is_optional():

@@ -44,7 +44,30 @@ def _report(scheduler: DropIn, unknown: dict[str, Any]) -> None:
 
 
 class WarmupMultiStepLR(DropIn):
-    """The warmup factor times `gamma` for each milestone passed."""
+    """The warmup factor times `gamma` for each milestone passed.
+
+    Args:
+        optimizer: Each group's rate is its base rate.
+        milestones: The steps at which the rate drops.
+        gamma: The factor of each drop.
+        warmup_factor: Where the warmup starts, as a share of the base rate.
+        warmup_epochs: The length of the warmup, in calls of `step()`.
+        warmup_method: "linear" or "constant".
+        last_epoch: The step to go on from. -1 starts afresh.
+        unknown: Ignored, with a warning.
+
+    Raises:
+        ValueError: If an argument is not valid.
+
+    Example:
+        >>> import torch
+        >>> from lightning_lr.compat.detectron import WarmupMultiStepLR
+        >>> optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1.0)
+        >>> scheduler = WarmupMultiStepLR(optimizer, milestones=[1], warmup_epochs=0)
+        >>> scheduler.step()
+        >>> scheduler.get_last_lr()
+        [0.1]
+    """
 
     def __init__(
         self,
@@ -70,7 +93,29 @@ class WarmupMultiStepLR(DropIn):
 
 
 class WarmupExponentialLR(DropIn):
-    """A warmup, then `gamma` at every step. `verbose` is accepted, and prints nothing."""
+    """A warmup, then `gamma` at every step.
+
+    Args:
+        optimizer: Each group's rate is its base rate.
+        gamma: The factor of each drop.
+        last_epoch: The step to go on from. -1 starts afresh.
+        warmup_epochs: The length of the warmup, in calls of `step()`.
+        warmup_factor: Where the warmup starts, as a share of the base rate.
+        verbose: Accepted, and prints nothing.
+        unknown: Ignored, with a warning.
+
+    Raises:
+        ValueError: If an argument is not valid.
+
+    Example:
+        >>> import torch
+        >>> from lightning_lr.compat.detectron import WarmupExponentialLR
+        >>> optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1.0)
+        >>> scheduler = WarmupExponentialLR(optimizer, gamma=0.5, warmup_epochs=0)
+        >>> scheduler.step()
+        >>> scheduler.get_last_lr()
+        [0.5]
+    """
 
     def __init__(
         self,
@@ -91,7 +136,31 @@ class WarmupExponentialLR(DropIn):
 
 
 class WarmupCosineAnnealingLR(DropIn):
-    """A warmup, the base rate up to `delay_iters`, then half a cosine to `eta_min_lr` at `max_iters`."""
+    """A warmup, the base rate up to `delay_iters`, then half a cosine to `eta_min_lr` at `max_iters`.
+
+    Args:
+        optimizer: Each group's rate is its base rate.
+        max_iters: The step at which the cosine ends.
+        delay_iters: The step at which the cosine starts.
+        eta_min_lr: The rate at the end.
+        warmup_factor: Where the warmup starts, as a share of the base rate.
+        warmup_epochs: The length of the warmup, in calls of `step()`.
+        warmup_method: "linear" or "constant".
+        last_epoch: The step to go on from. -1 starts afresh.
+        unknown: Ignored, with a warning.
+
+    Raises:
+        ValueError: If an argument is not valid.
+
+    Example:
+        >>> import torch
+        >>> from lightning_lr.compat.detectron import WarmupCosineAnnealingLR
+        >>> optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1.0)
+        >>> scheduler = WarmupCosineAnnealingLR(optimizer, max_iters=2, warmup_epochs=0)
+        >>> scheduler.step()
+        >>> scheduler.get_last_lr()
+        [0.5]
+    """
 
     def __init__(
         self,

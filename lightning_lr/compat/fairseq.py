@@ -21,6 +21,22 @@ __all__ = ["ReduceLROnPlateauLRSchedule", "ReduceLROnPlateauLRScheduleConfig"]
 
 @dataclass
 class ReduceLROnPlateauLRScheduleConfig:
+    """The settings of `ReduceLROnPlateauLRSchedule`.
+
+    Args:
+        lr: A list with one rate: the peak.
+        lr_shrink: What each cut multiplies the rate by.
+        lr_threshold: How much better the metric must be to count, as a share of the best.
+        lr_patience: Number of validations with no improvement to allow before the rate is reduced.
+        warmup_updates: The length of the warmup.
+        warmup_init_lr: The rate at which the warmup starts. Below 0, it starts from 0.
+        maximize_best_checkpoint_metric: Whether a higher metric is better.
+
+    Example:
+        >>> from lightning_lr.compat.fairseq import ReduceLROnPlateauLRScheduleConfig
+        >>> cfg = ReduceLROnPlateauLRScheduleConfig(lr=[1e-3], lr_patience=2)
+    """
+
     lr: list[float]
     lr_shrink: float = 0.1
     lr_threshold: float = 1e-4
@@ -47,7 +63,24 @@ class _FairseqPlateau(_TorchPlateau):
 
 
 class ReduceLROnPlateauLRSchedule(DropIn):
-    """A linear warmup by `step_update`, then cuts by the metric given to `step`."""
+    """A linear warmup by `step_update`, then cuts by the metric given to `step`.
+
+    Args:
+        cfg: The settings.
+        optimizer: Each group's rate is its base rate.
+
+    Raises:
+        ValueError: If an argument is not valid.
+
+    Example:
+        >>> import torch
+        >>> from lightning_lr.compat import fairseq
+        >>> optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1.0)
+        >>> cfg = fairseq.ReduceLROnPlateauLRScheduleConfig(lr=[1.0], lr_shrink=0.5)
+        >>> scheduler = fairseq.ReduceLROnPlateauLRSchedule(cfg, optimizer)
+        >>> [scheduler.step(epoch, val_loss=2.0) for epoch in (1, 2)]
+        [1.0, 0.5]
+    """
 
     def __init__(self, cfg: ReduceLROnPlateauLRScheduleConfig, optimizer: Optimizer) -> None:
         cfg = ReduceLROnPlateauLRScheduleConfig(**cfg) if isinstance(cfg, dict) else cfg
@@ -78,10 +111,27 @@ class ReduceLROnPlateauLRSchedule(DropIn):
         return not self._engine.controller.ignores_readings(self._engine.controller.state.progress)
 
     def step_update(self, num_updates: int) -> float:
+        """Move to an update.
+
+        Args:
+            num_updates: The number of updates so far.
+
+        Returns:
+            The first group's rate.
+        """
         super().step(num_updates)
         return self.get_lr()[0]
 
     def step(self, epoch: int, val_loss: float | None = None) -> float:  # type: ignore[override]
+        """End an epoch.
+
+        Args:
+            epoch: Its number.
+            val_loss: The metric, if there was a validation.
+
+        Returns:
+            The first group's rate.
+        """
         self._epoch = epoch
         if val_loss is not None:
             self.observe(val_loss)

@@ -43,7 +43,22 @@ class _RateOf:
 
 
 class LearningRateDecay:
-    """Subclass it and write `step()`, which computes a rate from `self.step_num`."""
+    """Subclass it and write `step()`, which computes a rate from `self.step_num`.
+
+    Args:
+        begin: The first `step_num`.
+        step: What each call adds to `step_num`.
+        dtype: The type of the tensor that a call returns.
+
+    Example:
+        >>> from lightning_lr.compat.paddle import LearningRateDecay
+        >>> class Halving(LearningRateDecay):
+        ...     def step(self):
+        ...         return 0.5**self.step_num
+        >>> decay = Halving()
+        >>> [decay().item() for _ in range(3)]
+        [1.0, 0.5, 0.25]
+    """
 
     _interval: ClassVar[str] = "step"
 
@@ -51,6 +66,7 @@ class LearningRateDecay:
         self.step_num, self.step_size, self.dtype = begin, step, dtype
 
     def step(self) -> Any:
+        """The rate at `self.step_num`. Write this in your subclass."""
         raise NotImplementedError(f"{type(self).__name__} must define step().")
 
     def __call__(self) -> torch.Tensor:
@@ -59,6 +75,14 @@ class LearningRateDecay:
         return rate
 
     def create_lr_var(self, lr: Any) -> torch.Tensor:
+        """Wrap a rate.
+
+        Args:
+            lr: Any number.
+
+        Returns:
+            A tensor with that one element.
+        """
         dtype = getattr(torch, checks.choice("dtype", self.dtype, ("float16", "float32", "float64")))
         return torch.tensor([float(lr)], dtype=dtype)
 
@@ -66,11 +90,20 @@ class LearningRateDecay:
         self.keys = ["step_num"]
 
     def state_dict(self) -> dict[str, Any]:
+        """The position, in plain values."""
         self._state_keys()
         values = {key: getattr(self, key) for key in self.keys if hasattr(self, key)}
         return {key: value.item() if hasattr(value, "item") else value for key, value in values.items()}
 
     def set_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Go to a saved position.
+
+        Args:
+            state_dict: What `state_dict()` returned.
+
+        Raises:
+            RuntimeError: If it lacks a key.
+        """
         self._state_keys()
         if missing := [key for key in self.keys if key not in state_dict and hasattr(self, key)]:
             raise RuntimeError(f"The state lacks {', '.join(missing)}: give one saved by {type(self).__name__}.")
@@ -90,7 +123,25 @@ class LearningRateDecay:
 
 
 class LearningRateEpochDecay(LearningRateDecay):
-    """Subclass it and write `get_lr()`, which computes a rate from `self.base_lr` and `self.epoch_num`."""
+    """Subclass it and write `get_lr()`, which computes a rate from `self.base_lr` and `self.epoch_num`.
+
+    Args:
+        learning_rate: The base rate.
+        dtype: The type of the tensor that a call returns. By default "float32".
+
+    Raises:
+        TypeError: If the rate is not a number.
+
+    Example:
+        >>> from lightning_lr.compat.paddle import LearningRateEpochDecay
+        >>> class Halving(LearningRateEpochDecay):
+        ...     def get_lr(self):
+        ...         return self.base_lr * 0.5**self.epoch_num
+        >>> decay = Halving(1.0)
+        >>> decay.epoch()
+        >>> decay().item()
+        0.5
+    """
 
     _interval = "epoch"
     learning_rate: Any
@@ -103,13 +154,18 @@ class LearningRateEpochDecay(LearningRateDecay):
         self.epoch(0)
 
     def get_lr(self) -> Any:
+        """The rate in `self.epoch_num`. Write this in your subclass."""
         raise NotImplementedError(f"{type(self).__name__} must define get_lr().")
 
     def __call__(self) -> torch.Tensor:
         return self.create_lr_var(self.learning_rate)
 
     def epoch(self, epoch: int | None = None) -> None:
-        """Move on by one epoch, or to the one given."""
+        """Move on by one epoch.
+
+        Args:
+            epoch: The epoch to move to instead.
+        """
         self.epoch_num: int = self.epoch_num + 1 if epoch is None else epoch
         self.learning_rate = self.get_lr()
 

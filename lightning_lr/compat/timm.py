@@ -95,7 +95,38 @@ class _TimmCosine(Schedule):
 
 
 class CosineLRScheduler(DropIn):
-    """Cosine cycles with warmup and noise, moved by `step(epoch)` or by `step_update(num_updates)`."""
+    """Cosine cycles with warmup and noise, moved by `step(epoch)` or by `step_update(num_updates)`.
+
+    Args:
+        optimizer: Each group's rate is its base rate.
+        t_initial: The length of the first cycle.
+        t_mul: Each cycle is this many times as long as the one before.
+        lr_min: The rate at the end of the first cycle.
+        decay_rate: Each cycle's rates are this share of those before.
+        warmup_t: The length of the warmup.
+        warmup_lr_init: The rate at which the warmup starts.
+        warmup_prefix: Whether the first cycle starts after the warmup.
+        cycle_limit: The number of cycles. 0 is no limit.
+        t_in_epochs: Whether `step` moves it, rather than `step_update`.
+        noise_range_t: Where noise starts, or a list of its start and stop.
+        noise_pct: The bound on the noise, as a share of the rate.
+        noise_std: The standard deviation of the noise before it is bounded.
+        noise_seed: The seed of the noise.
+        initialize: If False, every group must have an `initial_lr` already.
+        scheduler_groups: The groups to schedule, by name or index. By default all.
+
+    Raises:
+        ValueError: If an argument is not valid.
+
+    Example:
+        >>> import torch
+        >>> from lightning_lr.compat.timm import CosineLRScheduler
+        >>> optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1.0)
+        >>> scheduler = CosineLRScheduler(optimizer, t_initial=10, warmup_t=4)
+        >>> scheduler.step()
+        >>> scheduler.get_last_lr()
+        [0.25]
+    """
 
     def __init__(
         self,
@@ -180,18 +211,54 @@ class CosineLRScheduler(DropIn):
         return schedule
 
     def step(self, epoch: int | None = None, metric: float | None = None) -> None:
+        """Move to an epoch, if `t_in_epochs` is set.
+
+        Args:
+            epoch: By default the next.
+            metric: Not used.
+        """
         if self.t_in_epochs:
             super().step(epoch)
 
     def step_update(self, num_updates: int, metric: float | None = None) -> None:
+        """Move to an update, unless `t_in_epochs` is set.
+
+        Args:
+            num_updates: The number of updates so far.
+            metric: Not used.
+        """
         if not self.t_in_epochs:
             super().step(num_updates)
 
     def get_epoch_values(self, epoch: int) -> list[float] | None:
+        """Look an epoch up, without noise.
+
+        Args:
+            epoch: Its number.
+
+        Returns:
+            The rates, or None unless `t_in_epochs` is set.
+        """
         return self._get_lr(epoch) if self.t_in_epochs else None
 
     def get_update_values(self, num_updates: int) -> list[float] | None:
+        """Look an update up, without noise.
+
+        Args:
+            num_updates: Its number.
+
+        Returns:
+            The rates, or None if `t_in_epochs` is set.
+        """
         return None if self.t_in_epochs else self._get_lr(num_updates)
 
     def get_cycle_length(self, cycles: int = 0) -> int:
+        """Add up the lengths of cycles.
+
+        Args:
+            cycles: How many. By default `cycle_limit`, and at least one.
+
+        Returns:
+            Their length, without the warmup.
+        """
         return math.floor(self._cosine.cycles(None).start_of(max(cycles or self._cosine.cycle_limit, 1)))

@@ -57,21 +57,75 @@ class _TransformersSchedule(DropIn):
 
 
 class ConstantLRSchedule(_TransformersSchedule):
-    """The base rate throughout."""
+    """The base rate throughout.
+
+    Args:
+        optimizer: Each group's rate is its base rate.
+        last_epoch: The step to go on from. -1 starts afresh.
+
+    Raises:
+        ValueError: If an argument is not valid.
+
+    Example:
+        >>> import torch
+        >>> from lightning_lr.compat.transformers import ConstantLRSchedule
+        >>> optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1.0)
+        >>> scheduler = ConstantLRSchedule(optimizer)
+        >>> scheduler.step()
+        >>> scheduler.get_last_lr()
+        [1.0]
+    """
 
     def __init__(self, optimizer: Optimizer, last_epoch: int = -1) -> None:
         super().__init__(optimizer, {}, last_epoch)
 
 
 class WarmupConstantSchedule(_TransformersSchedule):
-    """A linear warmup, then the base rate."""
+    """A linear warmup, then the base rate.
+
+    Args:
+        optimizer: Each group's rate is its base rate.
+        warmup_steps: The length of the warmup.
+        last_epoch: The step to go on from. -1 starts afresh.
+
+    Raises:
+        ValueError: If an argument is not valid.
+
+    Example:
+        >>> import torch
+        >>> from lightning_lr.compat.transformers import WarmupConstantSchedule
+        >>> optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1.0)
+        >>> scheduler = WarmupConstantSchedule(optimizer, warmup_steps=4)
+        >>> scheduler.step()
+        >>> scheduler.get_last_lr()
+        [0.25]
+    """
 
     def __init__(self, optimizer: Optimizer, warmup_steps: float, last_epoch: int = -1) -> None:
         super().__init__(optimizer, {"warmup_steps": warmup_steps}, last_epoch)
 
 
 class WarmupLinearSchedule(_TransformersSchedule):
-    """A linear warmup, then a straight line to 0 at `t_total`."""
+    """A linear warmup, then a straight line to 0 at `t_total`.
+
+    Args:
+        optimizer: Each group's rate is its base rate.
+        warmup_steps: The length of the warmup.
+        t_total: The step at which the curve ends.
+        last_epoch: The step to go on from. -1 starts afresh.
+
+    Raises:
+        ValueError: If an argument is not valid.
+
+    Example:
+        >>> import torch
+        >>> from lightning_lr.compat.transformers import WarmupLinearSchedule
+        >>> optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1.0)
+        >>> scheduler = WarmupLinearSchedule(optimizer, warmup_steps=0, t_total=4)
+        >>> scheduler.step()
+        >>> scheduler.get_last_lr()
+        [0.75]
+    """
 
     _shape = "linear"
 
@@ -80,7 +134,27 @@ class WarmupLinearSchedule(_TransformersSchedule):
 
 
 class WarmupCosineSchedule(_TransformersSchedule):
-    """A linear warmup, then `cycles` whole cosine waves up to `t_total`."""
+    """A linear warmup, then `cycles` whole cosine waves up to `t_total`.
+
+    Args:
+        optimizer: Each group's rate is its base rate.
+        warmup_steps: The length of the warmup.
+        t_total: The step at which the curve ends.
+        cycles: How many waves or decays there are.
+        last_epoch: The step to go on from. -1 starts afresh.
+
+    Raises:
+        ValueError: If an argument is not valid.
+
+    Example:
+        >>> import torch
+        >>> from lightning_lr.compat.transformers import WarmupCosineSchedule
+        >>> optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1.0)
+        >>> scheduler = WarmupCosineSchedule(optimizer, warmup_steps=2, t_total=10)
+        >>> scheduler.step()
+        >>> scheduler.get_last_lr()
+        [0.5]
+    """
 
     _shape = "cosine"
 
@@ -96,7 +170,27 @@ class WarmupCosineSchedule(_TransformersSchedule):
 
 
 class WarmupCosineWithHardRestartsSchedule(_TransformersSchedule):
-    """A linear warmup, then `cycles` cosine decays up to `t_total`."""
+    """A linear warmup, then `cycles` cosine decays up to `t_total`.
+
+    Args:
+        optimizer: Each group's rate is its base rate.
+        warmup_steps: The length of the warmup.
+        t_total: The step at which the curve ends.
+        cycles: How many waves or decays there are.
+        last_epoch: The step to go on from. -1 starts afresh.
+
+    Raises:
+        ValueError: If an argument is not valid.
+
+    Example:
+        >>> import torch
+        >>> from lightning_lr.compat.transformers import WarmupCosineWithHardRestartsSchedule
+        >>> optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1.0)
+        >>> scheduler = WarmupCosineWithHardRestartsSchedule(optimizer, warmup_steps=2, t_total=10, cycles=2)
+        >>> scheduler.step()
+        >>> scheduler.get_last_lr()
+        [0.5]
+    """
 
     _shape = "restarts"
 

@@ -9,13 +9,28 @@ from lightning_lr.schedules.value import Value, as_value
 
 
 class Budget(Value):
-    """How much a run may consume. Its unit is the rule's clock, the curve spans it, and the run ends when it is spent.
+    """The length of a run in samples, tokens or time.
+
+    The schedule follows the amount consumed instead of the steps, and the run ends when the budget is spent.
 
     Args:
         amount: A number and a unit: "80 samples", "10B tokens", "90min" or "8h".
         count: Takes a batch, and returns its samples or tokens as a number or a tensor. By default samples are
             counted as Lightning does. Tokens are the sum of `attention_mask`, else the size of `input_ids`, else
             that of the batch's first integer tensor.
+
+    Raises:
+        ValueError: If the amount has no such unit, or `count` is not a function.
+
+    Example:
+        >>> from lightning import Trainer
+        >>> from lightning_lr import Budget, Linear, ScheduleCallback
+        >>> from lightning_lr.demo import DemoModel
+        >>> rule = ScheduleCallback(Linear(), budget=Budget("1k tokens", count=lambda batch: 100))
+        >>> trainer = Trainer(max_epochs=-1, callbacks=[rule], enable_progress_bar=False, enable_model_summary=False)
+        >>> trainer.fit(DemoModel())
+        >>> trainer.global_step
+        10
     """
 
     def __init__(self, amount: str, *, count: Callable[[Any], Any] | None = None) -> None:

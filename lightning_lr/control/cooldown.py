@@ -14,16 +14,28 @@ from lightning_lr.schedules.value import Value
 
 
 class Cooldown(Value):
-    """Falls from the value in use, then stops the run.
+    """Ends a run: the rate falls from the value in use, and then the Trainer stops.
 
     Args:
         length: How long the fall takes. Under a budget, in its unit or percent. For a deadline, a share of
             max_time, or a time such as "10min".
-        when: "request", "resume", "plateau" or "deadline".
+        when: What starts it: a "request" by call or file, a "resume" from a checkpoint, a "plateau", or the
+            "deadline" that max_time sets.
         shape: "1-sqrt", "linear", "cosine" or "exponential".
         end_factor: Where it ends, as a share of the value that it started from.
         stop: Whether the Trainer stops at the end. Otherwise the end value is held.
         trigger_file: A file whose appearance requests the cooldown.
+
+    Raises:
+        ValueError: If an argument is not valid.
+
+    Example:
+        >>> from lightning import Trainer
+        >>> from lightning_lr import Cooldown, Plateau, ScheduleCallback
+        >>> from lightning_lr.demo import DemoModel
+        >>> rule = ScheduleCallback(plateau=Plateau(patience=2), cooldown=Cooldown("1ep", when="plateau"))
+        >>> trainer = Trainer(max_epochs=5, callbacks=[rule], enable_progress_bar=False, enable_model_summary=False)
+        >>> trainer.fit(DemoModel())
     """
 
     def __init__(

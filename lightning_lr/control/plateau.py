@@ -22,7 +22,9 @@ class Readings:
 
 
 class Plateau(Value):
-    """Cuts the rate when a metric stops improving.
+    """Reduces the rate by a factor when a metric stops improving. It works on top of any schedule.
+
+    A reading is the value of the metric after one validation. A cut is one reduction.
 
     Args:
         monitor: The logged metric to read after each validation.
@@ -39,6 +41,17 @@ class Plateau(Value):
         max_cuts: After this many cuts, the next stall ends the run, or starts a `Cooldown(when="plateau")`.
         restore_best: At each cut, and at that last stall, go back to the weights and optimizer state of the best
             reading. A copy of them is kept on the host and in each checkpoint.
+
+    Raises:
+        ValueError: If an argument is not valid.
+
+    Example:
+        >>> from lightning import Trainer
+        >>> from lightning_lr import Plateau, ScheduleCallback
+        >>> from lightning_lr.demo import DemoModel
+        >>> rule = ScheduleCallback(plateau=Plateau("val_loss", factor=0.5, patience=2, max_cuts=3))
+        >>> trainer = Trainer(max_epochs=5, callbacks=[rule], enable_progress_bar=False, enable_model_summary=False)
+        >>> trainer.fit(DemoModel())
     """
 
     def __init__(

@@ -34,6 +34,18 @@ def param_groups(
         blocks: The blocks from input to output, or their container, as modules or names. Found by default.
         no_decay: Names of further parameters or modules without weight decay.
         include_frozen: Hold frozen parameters too, so that they train once they are unfrozen.
+
+    Returns:
+        The groups, each with its `name`, `params`, `lr` and `weight_decay`, to give to an optimizer.
+
+    Raises:
+        ValueError: If a name is not in the model, or `layer_decay` cannot find the blocks.
+
+    Example:
+        >>> from lightning_lr import param_groups
+        >>> from lightning_lr.demo import DemoModel
+        >>> {group["name"]: group["lr"] for group in param_groups(DemoModel(), lr=1.0, layer_decay=0.5)}
+        {'head': 1.0, 'block_1': 0.5, 'block_0': 0.25}
     """
     lr, weight_decay = checks.number("lr", lr), checks.number("weight_decay", weight_decay)
     layer_decay = checks.number("layer_decay", layer_decay, above=0, at_most=1)

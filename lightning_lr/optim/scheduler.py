@@ -39,6 +39,19 @@ class ScheduledLR(LRScheduler):
         hyperparameter: The key of the groups to schedule.
         on_change: What follows when loaded state has another plan: "follow", "smooth", "keep" or "restart".
         cooldown: A closing fall, on `start_cooldown()`, a plateau or loading state. Your loop must stop by itself.
+
+    Raises:
+        ValueError: If an argument is not valid.
+
+    Example:
+        >>> import torch
+        >>> from lightning_lr import Linear, ScheduledLR
+        >>> optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1.0)
+        >>> scheduler = ScheduledLR(optimizer, Linear(), total_steps=4)
+        >>> optimizer.step()
+        >>> scheduler.step()
+        >>> scheduler.get_last_lr()
+        [0.75]
     """
 
     _steps_once_an_update = True

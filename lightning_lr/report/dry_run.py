@@ -44,7 +44,7 @@ def preview(
     datamodule: LightningDataModule | None = None,
     ckpt_path: str | Path | None = None,
 ) -> Preview:
-    """What `trainer.fit` would do to every scheduled value, given the same arguments.
+    """Show the rates that `trainer.fit` would use, given the same arguments.
 
     It trains nothing, reads no batch and changes none of its arguments. It copies the model once.
 
@@ -58,6 +58,17 @@ def preview(
 
     Returns:
         The planned values, to print, save or read.
+
+    Raises:
+        ValueError: If there is no rule, or the fit would be refused or train no step.
+
+    Example:
+        >>> from lightning import Trainer
+        >>> from lightning_lr import Linear, ScheduleCallback, preview
+        >>> from lightning_lr.demo import DemoModel
+        >>> trainer = Trainer(max_steps=4, callbacks=[ScheduleCallback(Linear())])
+        >>> preview(trainer, DemoModel(lr=1.0)).values()
+        {'lr': [1.0, 0.75, 0.5, 0.25]}
     """
     if is_a(train_dataloaders, LightningDataModule):
         train_dataloaders, datamodule = None, train_dataloaders

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+import lightning_lr.compat  # noqa: F401 (checkpoints name its classes)
 from lightning_lr.control import codec, describe
 from lightning_lr.control.controller import Controller
 from lightning_lr.control.history import sentence

@@ -24,7 +24,12 @@ _MOST_PHASES = 24
 
 @dataclass(repr=False)
 class Preview:
-    """Print it, `save` it, or read its `values`. `unknowns` says what only the run itself can decide."""
+    """The result of `preview`. It prints as a plot and a table.
+
+    Attributes:
+        warnings: Those that the fit would give at its start.
+        unknowns: What only the run itself can decide, such as plateau cuts.
+    """
 
     _tracks: list[Track]
     warnings: list[str]
@@ -32,10 +37,18 @@ class Preview:
 
     @property
     def total_steps(self) -> int | None:
+        """The run's length, if it is known in steps."""
         return next((track.known_end for track in self._tracks if track.unit == "step"), None)
 
     def values(self) -> dict[str, list[float]]:
-        """Under each logged key, the value of every update to come. For a very long run, use `at`."""
+        """List the value of every update to come.
+
+        Returns:
+            A list under each key that would be logged, such as "lr".
+
+        Raises:
+            ValueError: If there are more than 10 million. Use `at` then.
+        """
         values: dict[str, list[float]] = {}
         for track in self._tracks:
             if track.end - track.start > _MOST_VALUES:
@@ -45,13 +58,34 @@ class Preview:
         return values
 
     def at(self, step: int) -> dict[str, float]:
+        """Look one update up.
+
+        Args:
+            step: Its step, or under a budget the amount consumed before it.
+
+        Returns:
+            The value under each key that would be logged.
+        """
         return {name: value for t in self._tracks for name, value in zip(t.names, t.at(step), strict=True)}
 
     def save(self, path: str | Path) -> None:
-        """Write a .png, .svg or .csv file."""
+        """Write a picture or a table.
+
+        Args:
+            path: A .png, .svg or .csv file.
+
+        Raises:
+            ValueError: If it has another ending.
+            OSError: If it cannot be written.
+        """
         drawing.save(path, self._charts, self._rows)
 
     def show(self, output: str | Path | None = None) -> None:
+        """Print it.
+
+        Args:
+            output: A file to `save` too.
+        """
         if output is not None:
             self.save(output)
         text.emit(f"{self}\n\nWrote {text.plain(output)}" if output is not None else str(self))

@@ -27,7 +27,9 @@ _MOST_VALUES = 10**7
 
 
 class Schedule(Value):
-    """A curve over a run, relative to each parameter group's own rate. Subclass it and write `factor`.
+    """The base class of all schedules. For one of your own, subclass it and write `factor`.
+
+    A schedule is a curve over the run, as a share of each parameter group's peak. It cannot be changed once built.
 
     Args:
         warmup: How long the rise to the peak takes: 500, "500 steps", "2ep" or a percentage of the run.
@@ -35,6 +37,18 @@ class Schedule(Value):
         start_factor: Where the warmup starts, as a share of the peak.
         start_value: Where the warmup starts, as an absolute value.
         length: When the schedule ends and holds its value, warmup included. By default it fills the run.
+
+    Raises:
+        TypeError: If the subclass has no `factor`.
+        ValueError: If an argument is not valid.
+
+    Example:
+        >>> from lightning_lr import Schedule
+        >>> class Halving(Schedule):
+        ...     def factor(self, step, total):
+        ...         return 0.5**step
+        >>> Halving(warmup=1).values(4)
+        [0.0, 1.0, 0.5, 0.25]
     """
 
     _counts_from_zero: ClassVar[bool] = False  # Whether the clock runs during the warmup, as for milestones.
@@ -75,14 +89,32 @@ class Schedule(Value):
             )
 
     def factor(self, step: int, total: int) -> float:
-        """The share of the peak to use at `step` of `total`, both counted from the end of the warmup.
+        """The curve of your own subclass.
 
-        `total` is None where the run has no known length; using it then gives an error that says so.
+        Args:
+            step: The step, counted from the end of the warmup.
+            total: The number of steps after the warmup. It is None where the run has no known length; using it
+                then gives an error that says so.
+
+        Returns:
+            The share of the peak to use.
         """
         raise NotImplementedError(f"{type(self).__name__} must define factor(self, step, total).")
 
     def values(self, total_steps: int, peak: float = 1.0, steps_per_epoch: int | None = None) -> list[float]:
-        """The value of each update in a run of `total_steps`."""
+        """List the value of each update in a run.
+
+        Args:
+            total_steps: The length of the run.
+            peak: The optimizer's own rate.
+            steps_per_epoch: For lengths that are given in epochs.
+
+        Returns:
+            One value for each step.
+
+        Raises:
+            ValueError: If a length cannot be converted to steps, or there are more than 10 million.
+        """
         run = plain_run(checks.whole_number("total_steps", total_steps), steps_per_epoch)
         if (run.total or 0) > _MOST_VALUES:
             raise ValueError(f"values() lists at most {_MOST_VALUES:,} steps: for a longer run, use a preview.")
@@ -174,11 +206,9 @@ class Decay(Schedule):
 
 
 class Product(Schedule):
-    """Schedules multiplied together. `a * b` builds one.
+    """Multiplies schedules together. `a * b` builds one.
 
-    >>> from lightning_lr import Linear, MultiStep
-    >>> (Linear() * MultiStep([2], gamma=0.5)).values(4)
-    [1.0, 0.75, 0.25, 0.125]
+    Formula: `a(t) * b(t)`, and so on for more factors.
 
     Args:
         schedules: The factors. At most one may have an absolute start or end value.
@@ -187,6 +217,16 @@ class Product(Schedule):
         start_factor: Where the warmup starts, as a share of the peak.
         start_value: Where the warmup starts, as an absolute value.
         length: When the schedule ends and holds its value, warmup included. By default it fills the run.
+
+    Raises:
+        ValueError: If an argument is not valid.
+
+    Example:
+        >>> from lightning_lr import Linear, MultiStep, Product
+        >>> Linear() * MultiStep([2], gamma=0.5) == Product([Linear(), MultiStep([2], gamma=0.5)])
+        True
+        >>> (Linear() * MultiStep([2], gamma=0.5)).values(4)
+        [1.0, 0.75, 0.25, 0.125]
     """
 
     def __init__(

@@ -24,9 +24,18 @@ _SHORT = reprlib.Repr()
 _SHORT.maxstring = _SHORT.maxother = 80
 
 
+class ScheduleWarning(UserWarning):
+    """The category of all this library's warnings. Each message also starts with "lightning_lr:".
+
+    Example:
+        >>> import warnings
+        >>> from lightning_lr import ScheduleWarning
+        >>> warnings.simplefilter("error", ScheduleWarning)  # Stop the run instead of warning.
+    """
+
+
 def warn(message: str) -> None:
-    """The prefix lets users filter this library's warnings, or turn them into errors."""
-    warnings.warn(f"lightning_lr: {message}", stacklevel=2)
+    warnings.warn(f"lightning_lr: {message}", ScheduleWarning, stacklevel=2)
 
 
 def brief(value: object) -> str:

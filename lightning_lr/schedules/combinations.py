@@ -26,11 +26,9 @@ _NORMAL = NormalDist()
 
 
 class Chain(Schedule):
-    """Schedules one after another, each on its own clock and relative to the same peak.
+    """Runs schedules one after another, all relative to the same peak.
 
-    >>> from lightning_lr import Constant, Linear
-    >>> Chain([Constant(warmup=2, length=3), Linear()]).values(5)
-    [0.0, 0.5, 1.0, 1.0, 0.5]
+    Formula: `part(t - start)`, where `start` is the step at which the current part began.
 
     Args:
         schedules: The parts. One may leave its length open, and takes the rest.
@@ -40,6 +38,14 @@ class Chain(Schedule):
         start_value: Where the warmup starts, as an absolute value.
         length: When the schedule ends and holds its value, warmup included. By default it fills the run.
         continuous: Each part starts from the value at which the one before ended, instead of from the peak.
+
+    Raises:
+        ValueError: If an argument is not valid.
+
+    Example:
+        >>> from lightning_lr import Chain, Constant, Linear
+        >>> Chain([Constant(warmup=2, length=3), Linear()]).values(5)
+        [0.0, 0.5, 1.0, 1.0, 0.5]
     """
 
     def __init__(
@@ -92,11 +98,12 @@ class Chain(Schedule):
 
 
 class Repeat(Schedule):
-    """A schedule again and again. Each cycle is a whole run to it, with its own warmup and percentages.
+    """Runs a schedule again and again. Each cycle is a whole run to it, with its own warmup and percentages.
 
-    >>> from lightning_lr import Linear
-    >>> Repeat(Linear(warmup=1), period=3).values(6)
-    [0.0, 1.0, 0.5, 0.0, 1.0, 0.5]
+    Formula: `peak_decay ** i * schedule(t - start)` in cycle `i`, which begins at step `start` and lasts `period *
+    period_growth ** i`.
+
+    Paper: Loshchilov and Hutter, "SGDR: Stochastic Gradient Descent with Warm Restarts", arXiv:1608.03983.
 
     Args:
         schedule: What to repeat.
@@ -109,6 +116,14 @@ class Repeat(Schedule):
         start_factor: Where the warmup starts, as a share of the peak.
         start_value: Where the warmup starts, as an absolute value.
         length: When the schedule ends and holds its value, warmup included. By default it fills the run.
+
+    Raises:
+        ValueError: If an argument is not valid.
+
+    Example:
+        >>> from lightning_lr import Linear, Repeat
+        >>> Repeat(Linear(warmup=1), period=3).values(6)
+        [0.0, 1.0, 0.5, 0.0, 1.0, 0.5]
     """
 
     def __init__(
@@ -180,11 +195,9 @@ def _without_length(schedule: Schedule) -> Schedule:
 
 
 class Noisy(Schedule):
-    """A schedule times `1 + z`, where `z` is normal noise that depends only on the seed and the step.
+    """Multiplies a schedule by random noise.
 
-    >>> from lightning_lr import Constant
-    >>> all(0.9 <= value <= 1.1 for value in Noisy(Constant(), bound=0.1).values(100))
-    True
+    Formula: `schedule(t) * (1 + z)`, where `z` is bounded normal noise that depends only on the seed and the step.
 
     Args:
         schedule: What to add noise to. Once that has ended, so has the noise.
@@ -198,6 +211,14 @@ class Noisy(Schedule):
         start_factor: Where the warmup starts, as a share of the peak.
         start_value: Where the warmup starts, as an absolute value.
         length: When the schedule ends and holds its value, warmup included. By default it fills the run.
+
+    Raises:
+        ValueError: If an argument is not valid.
+
+    Example:
+        >>> from lightning_lr import Constant, Noisy
+        >>> all(0.9 <= value <= 1.1 for value in Noisy(Constant(), bound=0.1).values(100))
+        True
     """
 
     def __init__(

@@ -21,10 +21,11 @@ from lightning_lr.schedules.run import Span
 
 
 class Constant(Schedule):
-    """The peak, after any warmup.
+    """Holds the peak, after any warmup.
 
-    >>> Constant(warmup=2).values(4)
-    [0.0, 0.5, 1.0, 1.0]
+    Formula: `1`. Over a linear warmup of `W` steps, step `t` uses `t / W`.
+
+    Paper: Goyal et al., "Accurate, Large Minibatch SGD", arXiv:1706.02677, for the warmup.
 
     Args:
         warmup: How long the rise to the peak takes: 500, "500 steps", "2ep" or "5%".
@@ -32,6 +33,14 @@ class Constant(Schedule):
         start_factor: Where the warmup starts, as a share of the peak.
         start_value: Where the warmup starts, as an absolute value.
         length: When the schedule ends and holds its value, warmup included. By default it fills the run.
+
+    Raises:
+        ValueError: If an argument is not valid.
+
+    Example:
+        >>> from lightning_lr import Constant
+        >>> Constant(warmup=2).values(4)
+        [0.0, 0.5, 1.0, 1.0]
     """
 
     def _body(self, span: Span, warmup: float) -> Curve:
@@ -39,10 +48,11 @@ class Constant(Schedule):
 
 
 class Linear(Decay):
-    """A straight line from the peak to the end: `1 - x`.
+    """Falls in a straight line from the peak to the end value.
 
-    >>> Linear().values(4)
-    [1.0, 0.75, 0.5, 0.25]
+    Formula: `1 - x`, where `x` is the share of the time after the warmup that has passed.
+
+    Paper: Defazio et al., "Optimal Linear Decay Learning Rate Schedules and Further Refinements", arXiv:2310.07831.
 
     Args:
         length: When the schedule ends and holds its value, warmup included. By default it fills the run.
@@ -52,6 +62,14 @@ class Linear(Decay):
         warmup_shape: "linear", "constant", "cosine", "exponential" or "log".
         start_factor: Where the warmup starts, as a share of the peak.
         start_value: Where the warmup starts, as an absolute value.
+
+    Raises:
+        ValueError: If an argument is not valid.
+
+    Example:
+        >>> from lightning_lr import Linear
+        >>> Linear().values(4)
+        [1.0, 0.75, 0.5, 0.25]
     """
 
     def _body(self, span: Span, warmup: float) -> Curve:
@@ -59,10 +77,11 @@ class Linear(Decay):
 
 
 class Cosine(Decay):
-    """Half a cosine from the peak to the end: `(1 + cos(pi x)) / 2`.
+    """Falls along half a cosine from the peak to the end value.
 
-    >>> [round(value, 2) for value in Cosine(warmup=1).values(5)]
-    [0.0, 1.0, 0.85, 0.5, 0.15]
+    Formula: `(1 + cos(pi * x)) / 2`, where `x` is the share of the time after the warmup that has passed.
+
+    Paper: Loshchilov and Hutter, "SGDR: Stochastic Gradient Descent with Warm Restarts", arXiv:1608.03983.
 
     Args:
         length: When the schedule ends and holds its value, warmup included. By default it fills the run.
@@ -72,6 +91,14 @@ class Cosine(Decay):
         warmup_shape: "linear", "constant", "cosine", "exponential" or "log".
         start_factor: Where the warmup starts, as a share of the peak.
         start_value: Where the warmup starts, as an absolute value.
+
+    Raises:
+        ValueError: If an argument is not valid.
+
+    Example:
+        >>> from lightning_lr import Cosine
+        >>> [round(value, 2) for value in Cosine(warmup=1).values(5)]
+        [0.0, 1.0, 0.85, 0.5, 0.15]
     """
 
     def _body(self, span: Span, warmup: float) -> Curve:
@@ -79,10 +106,11 @@ class Cosine(Decay):
 
 
 class Polynomial(Decay):
-    """From the peak to the end as `(1 - x) ** power`.
+    """Falls along a power curve from the peak to the end value.
 
-    >>> Polynomial(2).values(4)
-    [1.0, 0.5625, 0.25, 0.0625]
+    Formula: `(1 - x) ** power`, where `x` is the share of the time after the warmup that has passed.
+
+    Paper: Chen et al., "DeepLab", arXiv:1606.00915, where it is called "poly".
 
     Args:
         power: 1 is a straight line; more falls sooner.
@@ -93,6 +121,14 @@ class Polynomial(Decay):
         warmup_shape: "linear", "constant", "cosine", "exponential" or "log".
         start_factor: Where the warmup starts, as a share of the peak.
         start_value: Where the warmup starts, as an absolute value.
+
+    Raises:
+        ValueError: If an argument is not valid.
+
+    Example:
+        >>> from lightning_lr import Polynomial
+        >>> Polynomial(2).values(4)
+        [1.0, 0.5625, 0.25, 0.0625]
     """
 
     def __init__(
@@ -125,8 +161,9 @@ class Polynomial(Decay):
 class WSD(Decay):
     """Warmup, a stable phase at the peak, then a decay.
 
-    >>> WSD(decay=2, decay_shape="linear", warmup=1).values(5)
-    [0.0, 1.0, 1.0, 1.0, 0.5]
+    Formula: `1`, and then by default `1 - sqrt(x)`, where `x` is the share of the decay that has passed.
+
+    Paper: Hu et al., "MiniCPM", arXiv:2404.06395. The shape is from Hägele et al., arXiv:2405.18392.
 
     Args:
         decay: The length of the closing decay.
@@ -138,6 +175,14 @@ class WSD(Decay):
         warmup_shape: "linear", "constant", "cosine", "exponential" or "log".
         start_factor: Where the warmup starts, as a share of the peak.
         start_value: Where the warmup starts, as an absolute value.
+
+    Raises:
+        ValueError: If an argument is not valid.
+
+    Example:
+        >>> from lightning_lr import WSD
+        >>> WSD(decay=2, decay_shape="linear", warmup=1).values(5)
+        [0.0, 1.0, 1.0, 1.0, 0.5]
     """
 
     def __init__(
@@ -180,10 +225,9 @@ class WSD(Decay):
 
 
 class Function(Schedule):
-    """Your own function, called as `Schedule.factor` is.
+    """Your own function of the step.
 
-    >>> Function(lambda step, total: 1 - step / total).values(2)
-    [1.0, 0.5]
+    Formula: `function(t, total)` or `function(t)`. Both arguments count from the end of the warmup.
 
     Args:
         function: Takes the step and the total, or just the step, and returns a share of the peak.
@@ -192,6 +236,14 @@ class Function(Schedule):
         start_factor: Where the warmup starts, as a share of the peak.
         start_value: Where the warmup starts, as an absolute value.
         length: When the schedule ends and holds its value, warmup included. By default it fills the run.
+
+    Raises:
+        ValueError: If an argument is not valid.
+
+    Example:
+        >>> from lightning_lr import Function
+        >>> Function(lambda step, total: 1 - step / total).values(2)
+        [1.0, 0.5]
     """
 
     def __init__(

@@ -17,10 +17,12 @@ from lightning_lr.schedules.run import Span
 
 
 class Exponential(Schedule):
-    """A smooth fall: `gamma ** (t / every)`, with `t` counted from the end of the warmup.
+    """Falls smoothly by the same ratio in every period.
 
-    >>> Exponential(0.25, every=2).values(4)
-    [1.0, 0.5, 0.25, 0.125]
+    Formula: `gamma ** (t / every)`, where `t` counts steps from the end of the warmup.
+
+    Paper: Szegedy et al., "Rethinking the Inception Architecture for Computer Vision", arXiv:1512.00567, is one
+    use.
 
     Args:
         gamma: The factor that applies over each period.
@@ -32,6 +34,14 @@ class Exponential(Schedule):
         length: When the schedule ends and holds its value, warmup included. By default it fills the run.
         min_factor: It falls no lower than this share of the peak.
         min_value: It falls no lower than this absolute value.
+
+    Raises:
+        ValueError: If an argument is not valid.
+
+    Example:
+        >>> from lightning_lr import Exponential
+        >>> Exponential(0.25, every=2).values(4)
+        [1.0, 0.5, 0.25, 0.125]
     """
 
     def __init__(
@@ -64,10 +74,11 @@ def geometric(gamma: float, every: Period, tick: float) -> float:
 
 
 class InversePower(Schedule):
-    """A fall with no end: `(1 + t / timescale) ** -power`, with `t` counted from the end of the warmup.
+    """Falls ever more slowly, and needs no known length.
 
-    >>> InversePower(1, timescale=1).values(2)
-    [1.0, 0.5]
+    Formula: `(1 + t / timescale) ** -power`, where `t` counts steps from the end of the warmup.
+
+    Paper: Robbins and Monro, "A Stochastic Approximation Method", 1951.
 
     Args:
         power: 1 is inverse time; 0.5 is the inverse square root.
@@ -79,6 +90,14 @@ class InversePower(Schedule):
         length: When the schedule ends and holds its value, warmup included. By default it fills the run.
         min_factor: It falls no lower than this share of the peak.
         min_value: It falls no lower than this absolute value.
+
+    Raises:
+        ValueError: If an argument is not valid.
+
+    Example:
+        >>> from lightning_lr import InversePower
+        >>> InversePower(1, timescale=1).values(2)
+        [1.0, 0.5]
     """
 
     def __init__(
@@ -110,10 +129,12 @@ class InversePower(Schedule):
 
 
 class InverseSqrt(Schedule):
-    """`InversePower` with a power of 0.5. With a warmup `W` it is the Noam schedule, `sqrt(W / step)`.
+    """`InversePower` with a power of 0.5: the Noam schedule.
 
-    >>> InverseSqrt(warmup=1).values(5)[-1]
-    0.5
+    Formula: `(1 + t / timescale) ** -0.5`, where `t` counts steps from the end of the warmup. With a warmup of `W`
+    steps that is `sqrt(W / step)`.
+
+    Paper: Vaswani et al., "Attention Is All You Need", arXiv:1706.03762.
 
     Args:
         timescale: By default the warmup's length, and 1 where there is no warmup.
@@ -124,6 +145,14 @@ class InverseSqrt(Schedule):
         length: When the schedule ends and holds its value, warmup included. By default it fills the run.
         min_factor: It falls no lower than this share of the peak.
         min_value: It falls no lower than this absolute value.
+
+    Raises:
+        ValueError: If an argument is not valid.
+
+    Example:
+        >>> from lightning_lr import InverseSqrt
+        >>> InverseSqrt(warmup=1).values(5)[-1]
+        0.5
     """
 
     def __init__(

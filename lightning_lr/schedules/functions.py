@@ -21,7 +21,7 @@ _KNOWN: dict[str, list["weakref.ref[Callable[..., Any]]"]] = {}
 
 def path_of(thing: type | types.FunctionType) -> str:
     # A spawned process knows the main script under another name.
-    return f"{thing.__module__.replace('__mp_main__', '__main__')}.{thing.__qualname__}"
+    return f"{str(thing.__module__).replace('__mp_main__', '__main__')}.{thing.__qualname__}"
 
 
 def is_local(thing: object) -> bool:

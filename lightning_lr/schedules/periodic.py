@@ -20,10 +20,12 @@ _END_FACTOR = 4e-6
 
 
 class CosineRestarts(Schedule):
-    """Cosine decays that restart from the peak: `Repeat(Cosine())`, after one warmup.
+    """Cosine decays that restart from the peak, after one warmup.
 
-    >>> [round(value, 2) for value in CosineRestarts(2, peak_decay=0.5).values(4)]
-    [1.0, 0.5, 0.5, 0.25]
+    Formula: `peak_decay ** i * (1 + cos(pi * x)) / 2` in cycle `i`, where `x` is the share of that cycle that has
+    passed. The cycle lasts `period * period_growth ** i`.
+
+    Paper: Loshchilov and Hutter, "SGDR: Stochastic Gradient Descent with Warm Restarts", arXiv:1608.03983.
 
     Args:
         period: The length of the first cycle. Without it, the cycles share the run.
@@ -37,6 +39,14 @@ class CosineRestarts(Schedule):
         start_factor: Where the warmup starts, as a share of the peak.
         start_value: Where the warmup starts, as an absolute value.
         length: When the schedule ends and holds its value, warmup included. By default it fills the run.
+
+    Raises:
+        ValueError: If an argument is not valid.
+
+    Example:
+        >>> from lightning_lr import CosineRestarts
+        >>> [round(value, 2) for value in CosineRestarts(2, peak_decay=0.5).values(4)]
+        [1.0, 0.5, 0.5, 0.25]
     """
 
     def __init__(
@@ -72,10 +82,12 @@ class CosineRestarts(Schedule):
 
 
 class OneCycle(Decay):
-    """One rise and one fall, as torch's `OneCycleLR`: the last update of each phase is at its target.
+    """One rise and one fall, as torch's `OneCycleLR`.
 
-    >>> OneCycle(3, base_factor=0.5, end_factor=0.0, shape="linear").values(5)
-    [0.5, 0.75, 1.0, 0.5, 0.0]
+    Formula: `a + (b - a) * (1 - cos(pi * x)) / 2` in each phase from a value `a` to `b`, where `x` is 0 at its
+    start and 1 at its last update.
+
+    Paper: Smith and Topin, "Super-Convergence", arXiv:1708.07120.
 
     Args:
         rise: The length of the rise from the base to the peak. A percentage is one of the cycle.
@@ -89,6 +101,14 @@ class OneCycle(Decay):
         warmup_shape: "linear", "constant", "cosine", "exponential" or "log".
         start_factor: Where the warmup starts, as a share of the peak.
         start_value: Where the warmup starts, as an absolute value.
+
+    Raises:
+        ValueError: If an argument is not valid.
+
+    Example:
+        >>> from lightning_lr import OneCycle
+        >>> OneCycle(3, base_factor=0.5, end_factor=0.0, shape="linear").values(5)
+        [0.5, 0.75, 1.0, 0.5, 0.0]
     """
 
     def __init__(
@@ -132,8 +152,10 @@ class OneCycle(Decay):
 class Cyclic(Schedule):
     """Triangles between a base and the peak, as torch's `CyclicLR`.
 
-    >>> Cyclic(2, base_factor=0.5).values(5)
-    [0.5, 0.75, 1.0, 0.75, 0.5]
+    Formula: `base + (1 - base) * h * peak_decay ** i * gamma ** t` in cycle `i`, where `h` rises from 0 to 1 and
+    falls back, and `t` counts steps from the end of the warmup.
+
+    Paper: Smith, "Cyclical Learning Rates for Training Neural Networks", arXiv:1506.01186.
 
     Args:
         rise: The length of each rise.
@@ -147,6 +169,14 @@ class Cyclic(Schedule):
         start_factor: Where the warmup starts, as a share of the peak.
         start_value: Where the warmup starts, as an absolute value.
         length: When the schedule ends and holds its value, warmup included. By default it fills the run.
+
+    Raises:
+        ValueError: If an argument is not valid.
+
+    Example:
+        >>> from lightning_lr import Cyclic
+        >>> Cyclic(2, base_factor=0.5).values(5)
+        [0.5, 0.75, 1.0, 0.75, 0.5]
     """
 
     def __init__(

@@ -17,10 +17,11 @@ from lightning_lr.schedules.run import Span
 
 
 class Step(Schedule):
-    """A staircase: `gamma ** floor(t / every)`, with `t` counted from the end of the warmup.
+    """Drops by the same factor at regular intervals.
 
-    >>> Step(0.5, every=2).values(5)
-    [1.0, 1.0, 0.5, 0.5, 0.25]
+    Formula: `gamma ** floor(t / every)`, where `t` counts steps from the end of the warmup.
+
+    Paper: Ge et al., "The Step Decay Schedule", arXiv:1904.12838.
 
     Args:
         gamma: The factor of each stair.
@@ -32,6 +33,14 @@ class Step(Schedule):
         length: When the schedule ends and holds its value, warmup included. By default it fills the run.
         min_factor: It falls no lower than this share of the peak.
         min_value: It falls no lower than this absolute value.
+
+    Raises:
+        ValueError: If an argument is not valid.
+
+    Example:
+        >>> from lightning_lr import Step
+        >>> Step(0.5, every=2).values(5)
+        [1.0, 1.0, 0.5, 0.5, 0.25]
     """
 
     def __init__(
@@ -64,10 +73,11 @@ class Step(Schedule):
 
 
 class MultiStep(Schedule):
-    """Multiplies by `gamma` at each milestone.
+    """Drops by a factor at each milestone.
 
-    >>> MultiStep([1, 3], gamma=0.5).values(4)
-    [1.0, 0.5, 0.5, 0.25]
+    Formula: `gamma ** n`, where `n` is the number of milestones reached.
+
+    Paper: He et al., "Deep Residual Learning for Image Recognition", arXiv:1512.03385, is one use.
 
     Args:
         milestones: In ascending order, counted from step 0. One given twice applies twice.
@@ -77,6 +87,14 @@ class MultiStep(Schedule):
         start_factor: Where the warmup starts, as a share of the peak.
         start_value: Where the warmup starts, as an absolute value.
         length: When the schedule ends and holds its value, warmup included. By default it fills the run.
+
+    Raises:
+        ValueError: If an argument is not valid.
+
+    Example:
+        >>> from lightning_lr import MultiStep
+        >>> MultiStep([1, 3], gamma=0.5).values(4)
+        [1.0, 0.5, 0.5, 0.25]
     """
 
     _counts_from_zero = True
@@ -110,10 +128,10 @@ class MultiStep(Schedule):
 
 
 class Piecewise(Schedule):
-    """Passes through points. Without a point at 0 it starts from the peak.
+    """Passes through the points that you give. Without a point at 0 it starts from the peak.
 
-    >>> Piecewise({0: 0.0, 2: 1.0, "100%": 0.5}).values(4)
-    [0.0, 0.5, 1.0, 0.75]
+    Formula: by default `a + (b - a) * x` between two points with the values `a` and `b`, where `x` is the share of
+    the way from one to the other.
 
     Args:
         points: Shares of the peak by position, in ascending order and counted from step 0.
@@ -123,6 +141,14 @@ class Piecewise(Schedule):
         start_factor: Where the warmup starts, as a share of the peak.
         start_value: Where the warmup starts, as an absolute value.
         length: When the schedule ends and holds its value, warmup included. By default it fills the run.
+
+    Raises:
+        ValueError: If an argument is not valid.
+
+    Example:
+        >>> from lightning_lr import Piecewise
+        >>> Piecewise({0: 0.0, 2: 1.0, "100%": 0.5}).values(4)
+        [0.0, 0.5, 1.0, 0.75]
     """
 
     _counts_from_zero = True

@@ -22,6 +22,11 @@ def _is_ours(cls: type) -> bool:
     return cls.__module__.startswith("lightning_lr.")
 
 
+def _name(cls: type) -> str:
+    """For messages."""
+    return cls.__name__.lstrip("_")
+
+
 @functools.cache
 def _parameters(cls: type) -> dict[str, tuple[inspect.Parameter, type]]:
     """Each constructor argument with the class that declares it, following `**keywords` to the bases."""
@@ -55,7 +60,7 @@ class _ValueType(abc.ABCMeta):
         parameters = _parameters(cls)
         if unknown := [name for name in kwargs if name not in parameters]:
             raise TypeError(
-                f"{cls.__name__} has no argument {brief(unknown[0])}.{suggestion(unknown[0], parameters)} "
+                f"{_name(cls)} has no argument {brief(unknown[0])}.{suggestion(unknown[0], parameters)} "
                 f"It takes: {', '.join(parameters)}."
             )
         # A config says null for a default. A user's own class may have a meaning for None.
@@ -93,11 +98,11 @@ class Value(metaclass=_ValueType):
 
     def __setattr__(self, name: str, value: object) -> None:
         if "_arguments" in vars(self):
-            raise AttributeError(f"A {type(self).__name__} cannot be changed: build a new one to set {name}.")
+            raise AttributeError(f"A {_name(type(self))} cannot be changed: build a new one to set {name}.")
         super().__setattr__(name, value)
 
     def __delattr__(self, name: str) -> None:
-        raise AttributeError(f"A {type(self).__name__} cannot be changed: build a new one without {name}.")
+        raise AttributeError(f"A {_name(type(self))} cannot be changed: build a new one without {name}.")
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Value) and type(other) is type(self) and other._arguments == self._arguments
@@ -107,7 +112,7 @@ class Value(metaclass=_ValueType):
 
     def __repr__(self) -> str:
         arguments = ", ".join(f"{name}={_source(value)}" for name, value in self._arguments.items())
-        return f"{type(self).__name__.lstrip('_')}({arguments})"
+        return f"{_name(type(self))}({arguments})"
 
     def __copy__(self: V) -> V:
         return self
@@ -123,13 +128,27 @@ class Value(metaclass=_ValueType):
         return functools.partial(type(self), **self._arguments), ()
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain values, laid out as in a LightningCLI config."""
+        """Convert it to plain values.
+
+        Returns:
+            A dict with `class_path` and `init_args`, as in a LightningCLI config.
+        """
         arguments = {name: plain(value) for name, value in self._arguments.items()}
         return {"class_path": _class_path(type(self)), "init_args": arguments}
 
     @classmethod
     def from_dict(cls: type[V], form: Mapping[str, Any]) -> V:
-        """Rebuild from `to_dict()`. It imports nothing and builds only subclasses that are already defined."""
+        """Build one from plain values. It imports nothing, and builds only subclasses that are already defined.
+
+        Args:
+            form: What `to_dict()` returned, or a Hydra node with a `_target_`.
+
+        Returns:
+            An equal object.
+
+        Raises:
+            ValueError: If the class is not known, or the form is not valid or too large.
+        """
         check_form(form)
         form = _from_hydra(form)
         if not is_form(form):
@@ -221,7 +240,7 @@ def _find_class(path: object, root: type[Value]) -> type[Value]:
     classes = subclasses(root)
     # Of equal paths the latest wins, as after running a notebook cell twice. A short name prefers ours.
     known = {cls.__name__: cls for cls in sorted(classes, key=_is_ours)}
-    short_names = list(known)
+    short_names = [name for name in known if not name.startswith("_")]
     known |= {spelling(cls): cls for cls in classes for spelling in (path_of, _class_path)}
     if not isinstance(path, str) or path not in known:
         raise UnknownClassError(

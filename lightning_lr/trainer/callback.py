@@ -1,7 +1,6 @@
-"""`ScheduleCallback`: one rule's options. It forwards Lightning's hooks to the coordinator of the fit."""
+"""`ScheduleCallback`: one rule. It forwards Lightning's hooks to the coordinator of the fit."""
 
 import functools
-import os
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -9,20 +8,11 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_lr.compat.paddle import LearningRateDecay
-from lightning_lr.control.budget import Budget
-from lightning_lr.control.cooldown import Cooldown
 from lightning_lr.control.history import Event
-from lightning_lr.control.plateau import Plateau
-from lightning_lr.optim.binding import GroupSelection
 from lightning_lr.schedules import checks
-from lightning_lr.schedules.base import Schedule
-from lightning_lr.schedules.choices import Interval, OnChange
-from lightning_lr.schedules.lengths import Length
 from lightning_lr.trainer import checkpoint, other_callbacks
-from lightning_lr.trainer.claims import Origin, Request
 from lightning_lr.trainer.coordinator import Coordinator
-from lightning_lr.trainer.rule import Rule, SchedulerFactory, given_options
+from lightning_lr.trainer.options import Origin, RuleOptions
 
 if TYPE_CHECKING:
 
@@ -33,68 +23,12 @@ else:  # Lightning installs itself under two names, and each checks for its own 
     class EitherCallback(*other_callbacks.under_both_names(Callback)): ...
 
 
-class ScheduleCallback(EitherCallback):
-    """Sets one hyperparameter, by default the rate, for every update of a run.
-
-    Args:
-        schedule: The curve, or a function that builds any scheduler from an optimizer.
-        plateau: Cuts the value when a metric stops improving.
-        cooldown: Ends the run with a fall from the value in use.
-        interval: "step", or "epoch" to hold the value through each epoch. Unset, it is "step" unless the
-            scheduler decides it.
-        optimizer: The index of the optimizer to schedule. By default all.
-        groups: The parameter groups to schedule, by name or index. By default all.
-        hyperparameter: Any numeric key of a group, such as "weight_decay", "momentum" or "betas.1".
-        new_group_warmup: The warmup of a group that is added during the run.
-        total_steps: The run's length, in place of the one found from the Trainer.
-        on_change: On resuming under another plan: "follow" the new one, "smooth" the way to it, "keep"
-            the saved one, or "restart" the schedule over what is left of the run.
-        log: Whether the value goes to the loggers, the progress bar and callback_metrics.
-        peak: The peak of the highest group, in place of the optimizer's own. The others keep their ratio to it.
-        replace_scheduler: Drop the scheduler that the module returns for the optimizer, instead of refusing it.
-        budget: The run's length in samples, tokens or time, such as "10B tokens". It is the rule's clock.
-        scale_file: A file, or a URL, whose one number sets the scale during the run.
-    """
+class ScheduleCallback(RuleOptions, EitherCallback):
+    __doc__ = RuleOptions.__doc__
 
     state_key = checkpoint.KEY_PREFIX  # Not a property, because Lightning reads it for every hook of every step.
 
-    def __init__(
-        self,
-        schedule: Schedule | LearningRateDecay | SchedulerFactory | None = None,
-        *,
-        plateau: Plateau | None = None,
-        cooldown: Cooldown | None = None,
-        interval: Interval | None = None,
-        optimizer: int | None = None,
-        groups: GroupSelection = None,
-        hyperparameter: str = "lr",
-        new_group_warmup: Length = 0,
-        total_steps: int | float | None = None,
-        on_change: OnChange = "follow",
-        log: bool = True,
-        peak: float | None = None,
-        replace_scheduler: bool = False,
-        budget: str | Budget | None = None,
-        scale_file: str | os.PathLike[str] | None = None,
-    ) -> None:
-        options = given_options(
-            schedule=schedule,
-            plateau=plateau,
-            cooldown=cooldown,
-            interval=interval,
-            optimizer=optimizer,
-            groups=groups,
-            hyperparameter=hyperparameter,
-            new_group_warmup=new_group_warmup,
-            total_steps=total_steps,
-            on_change=on_change,
-            log=log,
-            peak=peak,
-            replace_scheduler=replace_scheduler,
-            budget=budget,
-            scale_file=scale_file,
-        )
-        self._request = Request(Rule.of(options), options)
+    def _post_init(self) -> None:
         self.state_key = self._rule.state_key(self._rule.optimizer)
         self._coordinator = Coordinator(None, {})
         # Lightning skips a hook that cannot be called. With one group, `make bench` misses its target otherwise.
@@ -102,37 +36,9 @@ class ScheduleCallback(EitherCallback):
             if getattr(type(self), hook) is getattr(Callback, hook):
                 setattr(self, hook, None)
 
-    @property
-    def _rule(self) -> Rule:
-        return self._request.rule
-
-    def __repr__(self) -> str:
-        arguments = ", ".join(f"{name}={value!r}" for name, value in self._request.options.items())
-        return f"{type(self).__name__}({arguments})"
-
     def __getstate__(self) -> dict[str, Any]:
         """A copy is the rule alone, without the Trainer that it last ran in."""
         return vars(self) | {"_coordinator": Coordinator(None, {})}
-
-    @property
-    def schedule(self) -> Schedule:
-        """The curve. A drop-in class shows as the schedule that it stands for."""
-        return self._rule.schedule
-
-    @property
-    def plateau(self) -> Plateau | None:
-        """The plateau rule, if there is one."""
-        return self._rule.plateau
-
-    @property
-    def cooldown(self) -> Cooldown | None:
-        """The cooldown, if there is one."""
-        return self._rule.cooldown
-
-    @property
-    def budget(self) -> Budget | None:
-        """The budget, if one was given."""
-        return self._rule.budget
 
     @property
     def events(self) -> list[Event]:

@@ -1,28 +1,15 @@
 """Which rule owns which values: the flags win over the module's own rule, and no value has two owners."""
 
-from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import NamedTuple
 
 from lightning.pytorch import Callback, Trainer
-from torch.optim import Optimizer
 
 from lightning_lr.optim.binding import Binding, group_labels
 from lightning_lr.trainer import other_callbacks, stock_schedulers
 from lightning_lr.trainer.messages import say
+from lightning_lr.trainer.options import Request
 from lightning_lr.trainer.rule import Rule
-
-Origin = Literal["callback", "mixin", "helper", "flags"]
-
-
-@dataclass(frozen=True, eq=False)
-class Request:
-    """What one callback asks for. `options` holds the arguments that its rule was made from."""
-
-    rule: Rule
-    options: dict[str, Any]
-    origin: Origin = "callback"
-    optimizer: Optimizer | None = None  # The one that the helper was given.
 
 
 class Claim(NamedTuple):

@@ -52,22 +52,36 @@ def with_schedule(
         module: The LightningModule: `self`.
         optimizer: The optimizer to schedule.
         schedule: The curve. This and the rest are as for `ScheduleCallback`.
-        plateau: Cuts the value when a metric stops improving.
+        plateau: Reduces the value when a metric stops improving.
         cooldown: Ends the run with a fall from the value in use.
         interval: "step", or "epoch" to hold the value through each epoch.
         groups: The parameter groups to schedule, by name or index. By default all.
         hyperparameter: Any numeric key of a group.
         new_group_warmup: The warmup of a group that is added during the run.
         total_steps: The run's length, in place of the one found from the Trainer.
-        on_change: What follows on resuming under another plan.
+        on_change: What to do when a run is resumed with other settings.
         log: Whether the value is logged and shown.
         peak: The peak of the highest group, in place of the optimizer's own. The others keep their ratio to it.
         replace_scheduler: Drop the scheduler that the module returns for the optimizer, instead of refusing it.
-        budget: The run's length in samples, tokens or time, such as "10B tokens". It is the rule's clock.
-        scale_file: A file, or a URL, whose one number sets the scale during the run.
+        budget: The run's length in samples, tokens or time, such as "10B tokens". The schedule then follows that.
+        scale_file: A file or URL. A number that is written there during the run multiplies the value.
 
     Returns:
         The optimizer, for `configure_optimizers` to return.
+
+    Raises:
+        TypeError: If the module and the optimizer are not the first two arguments.
+        ValueError: If an argument is not valid.
+
+    Example:
+        >>> from lightning import Trainer
+        >>> from lightning_lr import Cosine, with_schedule
+        >>> from lightning_lr.demo import DemoModel
+        >>> class Model(DemoModel):
+        ...     def configure_optimizers(self):
+        ...         return with_schedule(self, super().configure_optimizers(), Cosine(warmup="1ep"))
+        >>> trainer = Trainer(max_epochs=3, enable_progress_bar=False, enable_model_summary=False)
+        >>> trainer.fit(Model())
     """
     if not other_callbacks.is_a(module, LightningModule) or not hasattr(optimizer, "param_groups"):
         raise TypeError("with_schedule takes the module, then the optimizer: with_schedule(self, optimizer, schedule).")
@@ -98,7 +112,25 @@ def with_schedule(
 
 
 class ScheduleMixin:
-    """Gives a LightningModule a schedule. List it first: `class Model(ScheduleMixin, LightningModule)`."""
+    """Gives a LightningModule a schedule. List it first: `class Model(ScheduleMixin, LightningModule)`.
+
+    Attributes:
+        schedule: The curve. This and the next two may be class attributes, attributes or saved hyperparameters.
+        plateau: Reduces the rate when a metric stops improving.
+        cooldown: Ends the run with a fall from the rate in use.
+
+    Raises:
+        TypeError: If it is listed after `LightningModule`.
+
+    Example:
+        >>> from lightning import Trainer
+        >>> from lightning_lr import Cosine, ScheduleMixin
+        >>> from lightning_lr.demo import DemoModel
+        >>> class Model(ScheduleMixin, DemoModel):
+        ...     schedule = Cosine(warmup="1ep")
+        >>> trainer = Trainer(max_epochs=3, enable_progress_bar=False, enable_model_summary=False)
+        >>> trainer.fit(Model())
+    """
 
     schedule: Schedule | None = None
     plateau: Plateau | None = None
@@ -113,7 +145,11 @@ class ScheduleMixin:
             cls.configure_callbacks = _installing(hook)  # type: ignore[attr-defined]
 
     def configure_schedules(self) -> ScheduleCallback | Sequence[ScheduleCallback]:
-        """Override this for more options or several rules. By default it reads the three attributes."""
+        """Override this for more options or several rules. By default it reads the three attributes.
+
+        Returns:
+            One `ScheduleCallback`, or a list of them.
+        """
         saved = getattr(self, "hparams", {})
         parts = {name: getattr(self, name) for name in ("schedule", "plateau", "cooldown")}
         for name, part in parts.items():

@@ -29,11 +29,17 @@ class DivergenceRecovery(EitherCallback):
             By default 1% of the run and at most 1,000, or 200 in a run of unknown length.
 
     Raises:
-        ValueError: If an argument is not valid.
+        ValueError: If an argument is not valid. At the start of a fit, if there is no rule on the rate, or the
+            strategy or optimizer is not supported.
+        RuntimeError: During a fit, if it diverges again after `max_rewinds`.
 
     Example:
+        >>> from lightning import Trainer
         >>> from lightning_lr import DivergenceRecovery, Linear, ScheduleCallback
-        >>> callbacks = [ScheduleCallback(Linear(warmup="5%")), DivergenceRecovery()]
+        >>> from lightning_lr.demo import DemoModel
+        >>> callbacks = [ScheduleCallback(Linear(warmup="10%")), DivergenceRecovery()]
+        >>> trainer = Trainer(max_epochs=3, callbacks=callbacks, enable_progress_bar=False, enable_model_summary=False)
+        >>> trainer.fit(DemoModel())
     """
 
     state_key = "DivergenceRecovery"

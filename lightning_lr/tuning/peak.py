@@ -67,8 +67,16 @@ def find_peak(
             copied, or the metric is not logged.
 
     Example:
-        >>> search = find_peak(trainer, model, train, val)  # doctest: +SKIP
-        >>> trainer.fit(model, train, val)  # doctest: +SKIP
+        >>> from lightning import Trainer
+        >>> from lightning_lr import Linear, ScheduleCallback, find_peak
+        >>> from lightning_lr.demo import DemoModel
+        >>> model, rule = DemoModel(batches=640), ScheduleCallback(Linear(warmup="5%"))
+        >>> trainer = Trainer(max_epochs=1, callbacks=[rule], enable_progress_bar=False, enable_model_summary=False)
+        >>> search = find_peak(trainer, model)  # doctest: +ELLIPSIS
+        peak ...
+        >>> trainer.fit(model)
+        >>> rule.events[0]["peak"] == search.peak
+        True
     """
     mode, cost = checks.choice("mode", mode, Mode), normalize("cost", cost, positive=True)
     checks.flag("apply", apply)

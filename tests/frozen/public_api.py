@@ -7,8 +7,10 @@ import json
 MODULES = [
     "lightning_lr",
     "lightning_lr.cli",
+    "lightning_lr.demo",
     *(f"lightning_lr.compat.{name}" for name in ("detectron", "fairseq", "paddle", "timm", "transformers")),
 ]
+NOT_OURS = ("ScheduleCLI", "ScheduleWarning")  # They take the arguments of their base classes.
 
 
 def arguments(function):
@@ -32,7 +34,7 @@ def describe():
     for module in map(importlib.import_module, MODULES):
         for name in module.__all__:
             thing = getattr(module, name)
-            api[f"{module.__name__}.{name}"] = None if name == "ScheduleCLI" else arguments(thing)  # Lightning's own.
+            api[f"{module.__name__}.{name}"] = None if name in NOT_OURS else arguments(thing)
             if isinstance(thing, type):
                 api |= {f"{module.__name__}.{name}.{member}": taken for member, taken in members(thing).items()}
     return api

@@ -1,0 +1,137 @@
+"""The arguments of `ScheduleCallback`, apart from Lightning, so that the `lightning-lr` command starts quickly."""
+
+import os
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from torch.optim import Optimizer
+
+from lightning_lr.compat.paddle import LearningRateDecay
+from lightning_lr.control.budget import Budget
+from lightning_lr.control.cooldown import Cooldown
+from lightning_lr.control.plateau import Plateau
+from lightning_lr.optim.binding import GroupSelection
+from lightning_lr.schedules.base import Schedule
+from lightning_lr.schedules.choices import Interval, OnChange
+from lightning_lr.schedules.lengths import Length
+from lightning_lr.trainer.rule import Rule, SchedulerFactory, given_options
+
+Origin = Literal["callback", "mixin", "helper", "flags"]
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """What one callback asks for. `options` holds the arguments that its rule was made from."""
+
+    rule: Rule
+    options: dict[str, Any]
+    origin: Origin = "callback"
+    optimizer: Optimizer | None = None  # The one that the helper was given.
+
+
+class RuleOptions:
+    """Sets the learning rate, or another hyperparameter, for every update of a run. One callback is one rule.
+
+    Args:
+        schedule: The curve, or a function that builds any scheduler from an optimizer. By default constant.
+        plateau: Reduces the value when a metric stops improving.
+        cooldown: Ends the run with a fall from the value in use.
+        interval: "step", or "epoch" to hold the value through each epoch. By default "step", unless the
+            scheduler decides it.
+        optimizer: The index of the optimizer to schedule. By default all.
+        groups: The parameter groups to schedule, by name or index. By default all.
+        hyperparameter: Any numeric key of a group, such as "weight_decay", "momentum" or "betas.1".
+        new_group_warmup: The warmup of a group that is added during the run.
+        total_steps: The run's length, in place of the one found from the Trainer.
+        on_change: What to do when a run is resumed with other settings: "follow" the new ones, "smooth" the way to
+            them, "keep" the saved ones, or "restart" the schedule over the rest of the run.
+        log: Whether the value goes to the loggers, the progress bar and callback_metrics.
+        peak: The peak of the highest group, in place of the optimizer's own. The others keep their ratio to it.
+        replace_scheduler: Drop the scheduler that the module returns for the optimizer, instead of refusing it.
+        budget: The run's length in samples, tokens or time, such as "10B tokens". The schedule then follows that.
+        scale_file: A file or URL. A number that is written there during the run multiplies the value.
+
+    Raises:
+        TypeError: If `schedule`, `plateau` or `cooldown` is the wrong kind of object.
+        ValueError: If an argument is not valid, or contradicts another.
+
+    Example:
+        >>> from lightning import Trainer
+        >>> from lightning_lr import Cosine, ScheduleCallback
+        >>> from lightning_lr.demo import DemoModel
+        >>> rule = ScheduleCallback(Cosine(warmup="1ep"))
+        >>> trainer = Trainer(max_epochs=3, callbacks=[rule], enable_progress_bar=False, enable_model_summary=False)
+        >>> trainer.fit(DemoModel())
+        >>> rule.events
+        [{'kind': 'warmup_end', 'step': 8, 'epoch': 1, 'value': 0.01}]
+    """
+
+    def __init__(
+        self,
+        schedule: Schedule | LearningRateDecay | SchedulerFactory | None = None,
+        *,
+        plateau: Plateau | None = None,
+        cooldown: Cooldown | None = None,
+        interval: Interval | None = None,
+        optimizer: int | None = None,
+        groups: GroupSelection = None,
+        hyperparameter: str = "lr",
+        new_group_warmup: Length = 0,
+        total_steps: int | float | None = None,
+        on_change: OnChange = "follow",
+        log: bool = True,
+        peak: float | None = None,
+        replace_scheduler: bool = False,
+        budget: str | Budget | None = None,
+        scale_file: str | os.PathLike[str] | None = None,
+    ) -> None:
+        options = given_options(
+            schedule=schedule,
+            plateau=plateau,
+            cooldown=cooldown,
+            interval=interval,
+            optimizer=optimizer,
+            groups=groups,
+            hyperparameter=hyperparameter,
+            new_group_warmup=new_group_warmup,
+            total_steps=total_steps,
+            on_change=on_change,
+            log=log,
+            peak=peak,
+            replace_scheduler=replace_scheduler,
+            budget=budget,
+            scale_file=scale_file,
+        )
+        self._request = Request(Rule.of(options), options)
+        self._post_init()
+
+    def _post_init(self) -> None:
+        """For a subclass, which would otherwise have to repeat the arguments."""
+
+    @property
+    def _rule(self) -> Rule:
+        return self._request.rule
+
+    def __repr__(self) -> str:
+        arguments = ", ".join(f"{name}={value!r}" for name, value in self._request.options.items())
+        return f"{type(self).__name__}({arguments})"
+
+    @property
+    def schedule(self) -> Schedule:
+        """The curve. A drop-in class shows as the schedule that it stands for."""
+        return self._rule.schedule
+
+    @property
+    def plateau(self) -> Plateau | None:
+        """The plateau rule, if there is one."""
+        return self._rule.plateau
+
+    @property
+    def cooldown(self) -> Cooldown | None:
+        """The cooldown, if there is one."""
+        return self._rule.cooldown
+
+    @property
+    def budget(self) -> Budget | None:
+        """The budget, if one was given."""
+        return self._rule.budget
