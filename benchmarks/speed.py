@@ -182,6 +182,20 @@ def import_times():
     return [statistics.median(map(float, each)) for each in zip(*runs, strict=True)]
 
 
+def start_up_ratios():
+    """Of the command, to importing torch."""
+    preview = ["preview", "--schedule=Cosine", "--total_steps=1000"]
+    commands = ["-c", "import torch"], ["-m", "lightning_lr", *preview], ["-m", "lightning_lr", "preview", "--help"]
+
+    def seconds(command):
+        began = time.perf_counter()
+        subprocess.check_output([sys.executable, *command])
+        return time.perf_counter() - began
+
+    runs = [[seconds(command) for command in commands] for _ in range(5)]
+    return [statistics.median(run[index] / run[0] for run in runs) for index in (1, 2)]
+
+
 def main():
     logging.disable(logging.INFO)
     warnings.simplefilter("ignore")
@@ -198,6 +212,9 @@ def main():
     print(f"Memory held after a million steps: {memory_growth()} bytes more than before them")
     theirs, added = import_times()
     print(f"The import adds {added:.2f} s to Lightning's {theirs:.2f} s ({added / theirs:.0%})")
+    print(
+        "lightning-lr preview takes {:.2f}x as long as importing torch, and --help {:.2f}x".format(*start_up_ratios())
+    )
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ project, release = "lightning_lr", lightning_lr.__version__
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 html_theme, html_title, html_show_copyright = "furo", f"lightning_lr {release}", False
 default_role = "code"
+smartquotes = False  # Quoted words are values, to be pasted.
 myst_heading_anchors = 3
 add_module_names = False
 autodoc_default_options = {"members": True}

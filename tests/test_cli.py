@@ -11,6 +11,7 @@ from lightning.pytorch.cli import LightningCLI
 from lightning_lr import Constant, Cosine, Linear, Plateau, Schedule, ScheduleCallback, ScheduleMixin, with_schedule
 from lightning_lr.cli import ScheduleCLI, ScheduleFlags
 from lightning_lr.compat.paddle import LearningRateDecay
+from lightning_lr.demo import DemoModel
 from tests.harness import COSINE_10_WARMUP_2, QUIET, Toy, checkpoint_at, close, fit, loader, needs_lightning, used
 from tests.tuning.test_peak import Known
 
@@ -362,6 +363,14 @@ def test_find_peak_prints_a_flag_and_config_lines_that_set_it(capsys):
     (flag,) = [line for line in printed.splitlines() if line.startswith("--")]
     for given in (flag, config(printed.partition("the config:")[2])):
         assert rates("--schedule=Linear", given, **options) == close([peak * share for share in (1, 0.75, 0.5, 0.25)])
+
+
+def test_find_peak_leaves_the_optimizer_of_the_flags_alone(capsys):
+    flags = ["--schedule=Linear", "--optimizer=torch.optim.AdamW", "--optimizer.lr=1e-5", "--cost=120"]
+    cli = run(*flags, command="find_peak", model=DemoModel, steps=120)
+    assert 1e-3 < float(capsys.readouterr().out.partition("Peak: ")[2].partition(",")[0]) < 1
+    optimizer = cli.model.configure_optimizers()
+    assert (optimizer.param_groups[0]["lr"], optimizer.state) == (1e-5, {})
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,10 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
+def parameters_of(*optimizers: Optimizer) -> list[Tensor]:
+    return [parameter for each in optimizers for group in each.param_groups for parameter in group["params"]]
+
+
 def differs_by_rank(module: nn.Module, optimizers: Sequence[Optimizer]) -> bool:
     sharded = any(hasattr(parameter, "to_local") for parameter in _tensors(module, optimizers).values())
     return sharded or any(_own_part(optimizer) is not optimizer for optimizer in optimizers)
@@ -89,6 +93,6 @@ def _tensors(module: nn.Module, optimizers: Sequence[Optimizer]) -> dict[str, Te
             part.reshard()  # type: ignore[operator]
     named: dict[str, Tensor] = dict(module.named_parameters()) | dict(module.named_buffers())
     known = set(map(id, named.values()))
-    held = (parameter for each in optimizers for group in each.param_groups for parameter in group["params"])
+    held = parameters_of(*optimizers)
     named |= {f"outside the module/{index}": each for index, each in enumerate(held) if id(each) not in known}
     return {name: tensor for name, tensor in named.items() if not is_lazy(tensor)}

@@ -87,7 +87,7 @@ def preview(
         except _Planned as planned:
             result = planned.preview
         else:
-            raise ValueError("This fit would train no step: check the Trainer's limits and the loader's length.")
+            raise ValueError(rehearsal.NO_STEP)
     ours = [str(warning.message) for warning in caught if str(warning.message).startswith(_PREFIX)]
     result.warnings = [message.removeprefix(_PREFIX) for message in ours]
     result.unknowns += [what for cls, what in _DECIDED_IN_THE_RUN.items() if other_callbacks.find(trainer, cls)]

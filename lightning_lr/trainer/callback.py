@@ -61,7 +61,7 @@ class ScheduleCallback(RuleOptions, EitherCallback):
             trigger.request()
 
     def set_scale(self, factor: float, over: int = 0) -> None:
-        """Multiply the curve by a factor from the next update on. It is a state: `set_scale(1)` undoes it.
+        """Multiply the curve by a factor from the next update on. Each call replaces the last.
 
         Called on some ranks only, it reaches all within twelve steps.
 

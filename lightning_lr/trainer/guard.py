@@ -97,7 +97,7 @@ class Guard:
         if self._first_step is None:  # A finder is running, with other callbacks.
             return True
         self._follow_the_plan()
-        trainer, parameters = self._trainer, health.parameters_of(optimizer)
+        trainer, parameters = self._trainer, snapshot.parameters_of(optimizer)
         gradients = [each.grad for each in parameters if each.grad is not None]
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         still_scaled = scaler is not None and internals.unscales_by_itself(optimizer)

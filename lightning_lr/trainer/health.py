@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from lightning_lr.optim.snapshot import local
+from lightning_lr.optim.snapshot import local, parameters_of
 
 
 def training_loss(trainer: Trainer, outputs: Any) -> float | None:
@@ -31,10 +31,6 @@ def norm(tensors: Iterable[Tensor]) -> float:
     if len({each.device for each in norms}) > 1:
         return math.hypot(*map(float, norms))
     return math.hypot(*torch.stack(norms).tolist())
-
-
-def parameters_of(*optimizers: Optimizer) -> list[Tensor]:
-    return [parameter for each in optimizers for group in each.param_groups for parameter in group["params"]]
 
 
 def _is_ordinary(tensor: Tensor) -> bool:

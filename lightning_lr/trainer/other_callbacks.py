@@ -20,6 +20,7 @@ from lightning.pytorch.strategies import DeepSpeedStrategy
 from torch.optim import Optimizer
 from torch.optim.swa_utils import SWALR
 
+from lightning_lr.optim.snapshot import parameters_of
 from lightning_lr.trainer import internals
 
 T = TypeVar("T")
@@ -109,7 +110,7 @@ def is_ramped_backbone(trainer: Trainer, group: dict[str, Any]) -> bool:
 
 
 def held_parameters(trainer: Trainer) -> set[int]:
-    return {id(p) for optimizer in trainer.optimizers for group in optimizer.param_groups for p in group["params"]}
+    return set(map(id, parameters_of(*trainer.optimizers)))
 
 
 def groups_may_join(trainer: Trainer) -> bool:

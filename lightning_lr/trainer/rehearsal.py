@@ -19,6 +19,7 @@ from lightning_lr.trainer.callback import ScheduleCallback
 from lightning_lr.trainer.claims import requests_in
 from lightning_lr.trainer.other_callbacks import is_a
 
+NO_STEP = "This fit would train no step: check the Trainer's limits and the loader's length."
 _SHAPE_THE_PLAN = (GradientAccumulationScheduler, Timer, StochasticWeightAveraging, BaseFinetuning)
 
 

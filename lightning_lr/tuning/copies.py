@@ -3,6 +3,7 @@
 import copy
 import random
 from collections.abc import Iterator
+from types import MethodType
 from typing import Any
 
 import torch
@@ -22,7 +23,11 @@ def of_model(model: LightningModule) -> LightningModule:
     for each in data:
         of_data(each, copies)
     try:
-        return copy.deepcopy(model, copies)
+        twin = copy.deepcopy(model, copies)
+        # LightningCLI's --optimizer is built early, and lies within a method that it gives the model.
+        if isinstance(method := vars(model).get("configure_optimizers"), MethodType):
+            vars(twin)["configure_optimizers"] = MethodType(copy.deepcopy(method.__func__, copies), twin)
+        return twin
     except Exception as error:
         raise ValueError(
             f"Each trial trains a copy of the model, and copy.deepcopy fails on it: {error} Create what cannot be "

@@ -70,7 +70,7 @@ def find_peak(
         >>> from lightning import Trainer
         >>> from lightning_lr import Linear, ScheduleCallback, find_peak
         >>> from lightning_lr.demo import DemoModel
-        >>> model, rule = DemoModel(batches=640), ScheduleCallback(Linear(warmup="5%"))
+        >>> model, rule = DemoModel(lr=1e-3, batches=640), ScheduleCallback(Linear(warmup="5%"))
         >>> trainer = Trainer(max_epochs=1, callbacks=[rule], enable_progress_bar=False, enable_model_summary=False)
         >>> search = find_peak(trainer, model)  # doctest: +ELLIPSIS
         peak ...

@@ -9,7 +9,8 @@ from lightning.pytorch import LightningModule, Trainer
 
 from lightning_lr.control import describe
 from lightning_lr.control.plateau import Plateau
-from lightning_lr.trainer import health, other_callbacks, rehearsal
+from lightning_lr.optim.snapshot import parameters_of
+from lightning_lr.trainer import other_callbacks, rehearsal
 from lightning_lr.trainer.active_rule import ActiveRule
 from lightning_lr.trainer.callback import EitherCallback
 from lightning_lr.trainer.claims import requests_in
@@ -18,7 +19,7 @@ from lightning_lr.trainer.fit import Fit
 from lightning_lr.trainer.monitor import validates
 from lightning_lr.tuning.setting import Setting
 
-NEVER = 10**9  # As check_val_every_n_epoch.
+_NEVER = 10**9
 _STEPS_TO_MEASURE = 3  # For what a step takes of a budget. The first is slow, and does not count.
 
 
@@ -49,9 +50,8 @@ class Driver(EitherCallback):
                 "find_peak searches the peak of a rule on the rate, and there is none. Add one, such as "
                 'ScheduleCallback(Linear(warmup="5%")) or --schedule=Linear.'
             )
-        trainer.check_val_every_n_epoch = 1
         fit = Coordinator.of(trainer).current_fit(requests[0][0])
-        trainer.check_val_every_n_epoch = NEVER
+        trainer.check_val_every_n_epoch = _NEVER
         return fit
 
 
@@ -63,7 +63,7 @@ class _Surveyor(Driver):
         self.after_one_step: list[float] = []
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if set(self._original.parameters()) & set(health.parameters_of(*trainer.optimizers)):
+        if set(self._original.parameters()) & set(parameters_of(*trainer.optimizers)):
             raise ValueError(
                 "Each trial trains a copy of the model, but the copy's configure_optimizers gave the original's "
                 "parameters. Build the optimizer there, from self.parameters()."
@@ -91,7 +91,7 @@ def survey(setting: Setting) -> Survey:
     with contextlib.suppress(_Done):
         setting.fit(surveyor)
     if (fit := surveyor.fit) is None:
-        raise ValueError("This fit would train no step: check the Trainer's limits and the loader's length.")
+        raise ValueError(rehearsal.NO_STEP)
     trained = int(fit.tracker.position.progress.step)
     consumed = [rule.engine.controller.state.progress.consumed for rule in fit.rules]
     consumption = [total / (trained or 1) for total in consumed]

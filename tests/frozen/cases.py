@@ -4,6 +4,7 @@
 """
 
 import json
+import math
 import sys
 import warnings
 from collections.abc import Callable
@@ -20,6 +21,7 @@ from lightning_lr import (
     Constant,
     Cooldown,
     Cosine,
+    DivergenceRecovery,
     Exponential,
     Function,
     Linear,
@@ -31,7 +33,8 @@ from lightning_lr import (
 )
 from lightning_lr.cli import ScheduleCLI
 from lightning_lr.compat import detectron, fairseq, paddle, timm, transformers
-from tests.harness import QUIET, SGD, AdamW, Toy, at_step, current, fit, loader, on, plain_optimizer, used
+from lightning_lr.trainer.coordinator import Coordinator
+from tests.harness import QUIET, SGD, AdamW, Scripted, Toy, at_step, current, fit, loader, on, plain_optimizer, used
 
 HALVING = Plateau(factor=0.5, patience=0)
 
@@ -132,6 +135,21 @@ def cooldown_on_a_budget():
     return [rule, at_step(4, lambda trainer: rule.start_cooldown())], {"max_epochs": -1}
 
 
+def recovered():
+    """It is saved after one rewind, and within the skips that bring the next."""
+    model = Scripted(gradient=dict.fromkeys(range(2, 26), math.nan))
+    return [ScheduleCallback(Linear()), DivergenceRecovery()], {"model": model, "max_epochs": 8, "val": None}
+
+
+def searched():
+    """Only the run that saved it had a search's result."""
+
+    def as_if_searched(trainer):
+        Coordinator.of(trainer).found_peak = None if trainer.ckpt_path else 0.25
+
+    return [ScheduleCallback(Linear()), on("on_fit_start", as_if_searched)], {"max_epochs": 4}
+
+
 def averaged():
     swa = StochasticWeightAveraging(0.1, swa_epoch_start=2, annealing_epochs=2, annealing_strategy="linear")
     return [ScheduleCallback(Linear()), swa], {"max_epochs": 4}
@@ -175,7 +193,12 @@ DROP_INS = {
 TWO_GROUPS = partial(Toy, {"a": 1.0, "b": 0.1})
 TEN_STEPS = Case(5, rules({"schedule": Linear(warmup="20%")}, max_steps=10))
 
+GOING_BACK = Plateau(factor=0.5, patience=0, window=2, max_cuts=2, restore_best=True)
+
 CHECKPOINTS = {
+    "recovered": Case(20, recovered),
+    "searched": Case(5, searched),
+    "best_weights": Case(9, rules({"plateau": GOING_BACK}, max_epochs=9)),
     "cooldown_by_steps": Case(6, requested_cooldown),
     "cooldown_by_deadline": Case(7, deadline),
     "smoothed_change": Case(7, rules({"schedule": Cosine(warmup="20%"), "on_change": "smooth"}), TEN_STEPS),
