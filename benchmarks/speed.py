@@ -9,10 +9,12 @@ import platform
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 import tracemalloc
 import types
 import warnings
+from pathlib import Path
 
 import lightning
 import torch
@@ -59,7 +61,8 @@ PATHS = {
     "both": {"schedule": Cosine(warmup=WARMUP, end_value=1e-4), "plateau": HALVING},
 }
 
-BUDGETED = {"schedule": COSINE, "budget": f"{2 * STEPS} samples", "scale_file": "no_such_file.txt"}
+SCALE_FILE = Path(tempfile.gettempdir()) / "lightning_lr_scale.txt"
+BUDGETED = {"schedule": COSINE, "budget": f"{2 * STEPS} samples", "scale_file": str(SCALE_FILE)}
 RULES = PATHS | {"budget": BUDGETED}
 
 
@@ -130,7 +133,7 @@ def time_trainer(name, groups):
         **quiet,
     )
     module, spent = Idle(groups, name == "native"), 0.0
-    module.train_dataloader = lambda: [torch.zeros(1)] * (LEAD_IN // 2 if trainer.current_epoch < 2 else 2 * STEPS)
+    module.train_dataloader = lambda: torch.zeros(LEAD_IN // 2 if trainer.current_epoch < 2 else 2 * STEPS, 1)
     module.val_dataloader = lambda: range(1)
 
     def timed(function):
@@ -200,6 +203,7 @@ def main():
     logging.disable(logging.INFO)
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
+    SCALE_FILE.write_text("0.5\n")
     print(f"Python {platform.python_version()}, torch {torch.__version__}, Lightning {lightning.__version__}")
     print(f"| Work | Groups | Fastest rival, microseconds | {' | '.join(RULES)} | Target |")
     for groups, target, rounds in ((1, 1.0, 99), (200, 0.3, ROUNDS)):

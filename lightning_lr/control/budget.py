@@ -49,10 +49,7 @@ class Budget(Value):
         if count is not None and (unit == "s" or not (callable(count) or isinstance(count, str))):
             raise ValueError(f"count={checks.brief(count)} must be a function of the batch, for samples or tokens.")
         self.count = None if count is None else functions.remember(count)
-
-    @property
-    def _unit(self) -> str:
-        return BUDGET_UNITS[parse(self.amount).unit]
+        self._unit = BUDGET_UNITS[unit]
 
     @property
     def _total(self) -> float:

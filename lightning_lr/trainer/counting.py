@@ -25,6 +25,8 @@ def describe(budget: Budget) -> str:
 def count(budget: Budget, batch: Any) -> float | Tensor:
     counter: Callable[[Any], Any] = budget.count or (_tokens if budget._unit == "token" else _samples)
     counted = counter(batch)
+    if type(counted) is int and counted >= 0:
+        return counted
     if isinstance(counted, Tensor) and counted.numel() == 1:
         if counted.device.type != "cpu":
             return counted.detach().reshape(())

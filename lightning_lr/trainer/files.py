@@ -1,6 +1,5 @@
 """Files through which a user steers a running job, on a local path or at a URL."""
 
-import functools
 import os
 from typing import Any
 
@@ -20,18 +19,18 @@ def stamp(path: str) -> object:
         return None
 
 
-@functools.lru_cache
-def _located(path: str, folder: str) -> Any:
-    """Parsing the path costs more than reading the file."""
-    return url_to_fs(path)
-
-
 def read(path: str, most: int) -> str:
     """Its first characters. Empty if it is not there."""
-    filesystem, inner = _located(path, os.getcwd())
     try:
-        filesystem.invalidate_cache()
-        with filesystem.open(inner, "rb") as file:
+        with _open(path) as file:
             return str(file.read(most).decode("utf-8-sig", "replace"))
     except OSError:
         return ""
+
+
+def _open(path: str) -> Any:
+    if "://" not in path:  # Through fsspec, `make bench` misses its target with a scale file.
+        return open(os.path.expanduser(path), "rb", buffering=0)
+    filesystem, inner = url_to_fs(path)
+    filesystem.invalidate_cache()
+    return filesystem.open(inner, "rb")

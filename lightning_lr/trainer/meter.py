@@ -27,6 +27,7 @@ class Meter:
     def __init__(self, trainer: Trainer, budget: Budget, timer: Timer | None = None) -> None:
         self._trainer, self.budget, self.size, self.unit = trainer, budget, budget._total, budget._unit
         replicas = (trainer.distributed_sampler_kwargs or {}).get("num_replicas", trainer.world_size)
+        self._ranks = trainer.world_size
         self._copies = 1 if self.unit == "second" else trainer.world_size // replicas  # Tensor-parallel ranks.
         self._now: Callable[[], float] = time.monotonic if timer is None else timer.time_elapsed
         self._last_time = self._now()
@@ -77,15 +78,19 @@ class Meter:
     def after_batch(self) -> None:
         """A collective call at the first batch, at every tenth, and where the budget seems spent."""
         counted, self._in_batch = self._batch_count(), 0
-        self._last_time += counted if self.unit == "second" and not isinstance(counted, Tensor) else 0
-        self._own, tally = self._own + counted, self._tally
-        self._tally = tally = tally._replace(unsettled_batches=tally.unsettled_batches + 1)
-        exact = self._trainer.world_size == 1 and not isinstance(self._own, Tensor)
+        if self.unit == "second":
+            self._last_time += float(counted)
+        own, tally = self._own + counted, self._tally
         first, self._first_batch = self._first_batch, False
-        if first and not exact and tally.mean and tally.ranks == self._trainer.world_size:
+        if self._ranks == 1 and not isinstance(own, Tensor):  # Exact, with nothing to estimate.
+            self._own, self._tally = 0, Tally(tally.settled + tally.carried + own, 0, own)
+            return
+        self._own = own
+        self._tally = tally = tally._replace(unsettled_batches=tally.unsettled_batches + 1)
+        if first and tally.mean and tally.ranks == self._ranks:
             # A resume keeps the saved run's estimates, unless they show that the batches have changed.
             first = tally.even and self._over_ranks(counted) != tally.mean
-        if exact or first or tally.unsettled_batches >= SETTLE_EVERY or self.total >= self.size:
+        if first or tally.unsettled_batches >= SETTLE_EVERY or self.total >= self.size:
             self._settle(alone=first)
 
     def _batch_count(self) -> float | Tensor:
@@ -102,11 +107,11 @@ class Meter:
         tally, counted, self._own = self._tally, self._over_ranks(self._own), 0
         mean = counted if alone else (tally.carried + counted) / tally.unsettled_batches
         even = alone or (tally.even and mean == tally.mean)
-        self._tally = Tally(tally.settled + tally.carried + counted, 0, mean, 0, even, self._trainer.world_size)
+        self._tally = Tally(tally.settled + tally.carried + counted, 0, mean, 0, even, self._ranks)
 
     def to_save(self, ahead: bool, on_all_ranks: bool) -> Tally:
         """It changes nothing. `ahead` says that the batch under way has been trained."""
-        tally, alone = self._tally, self._trainer.world_size == 1
+        tally, alone = self._tally, self._ranks == 1
         own, batches = self._own + (self._batch_count() if ahead else 0), tally.unsettled_batches + ahead
         if alone and not isinstance(own, Tensor):
             return Tally(tally.settled + tally.carried + own)

@@ -156,7 +156,7 @@ class _Trials:
                 break
             results[peak] = self._try(peak, self._steps)
         peak, warnings = self._conclude(results)
-        if self._steps < _TRUSTED_TRIAL:
+        if results and self._steps < _TRUSTED_TRIAL:
             warnings.append(
                 f"Run too short: the cost allows trials of only {self._steps} steps, which say little of the whole "
                 "run. Raise cost, or compare a few full runs."
