@@ -128,6 +128,8 @@ def cause(complaint: str, arguments: Any) -> str:
 
 
 def _hint(complaint: str, arguments: Any) -> str:
+    if "Unexpected config:" in complaint:
+        return "The config holds no settings: write them as keys and values, as in schedule: Cosine."
     if "'lightning_lr.Schedule'" in complaint or "'class_path': None" in complaint:
         return "The schedule's class is missing: name it first, as in --schedule=Cosine or class_path: Cosine."
     classes = [cls for root in (*_SCHEDULES, Plateau, Cooldown) for cls in subclasses(root) if cls.__name__[0] != "_"]

@@ -99,6 +99,13 @@ def test_one_line_and_a_failing_exit(flags, message, capsys):
     assert message in line
 
 
+@pytest.mark.parametrize("content", ["", "Cosine", "- Cosine"])
+def test_a_config_without_settings_says_what_it_lacks(content, capsys):
+    Path("bare.yaml").write_text(content)
+    assert preview("--config=bare.yaml") == 1
+    assert "keys and values" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(("levels", "aliases", "message"), [(12, 0, "6 deep"), (10, 9, "6 deep"), (5000, 0, "nest")])
 def test_a_config_beyond_the_limits_is_refused(levels, aliases, message, capsys):
     part = "{class_path: Constant}"
