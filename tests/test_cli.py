@@ -124,7 +124,7 @@ plateau:
 schedule_options:
   total_steps: {length}
 """
-    with pytest.warns(UserWarning, match="planned for 10000|never got a reading"):
+    with pytest.warns(UserWarning, match="planned for 10000|never got a reading|lower is better"):
         cli = run(config(text, newline, encoding), steps=3)
     assert used(cli.trainer.optimizers[0]) == close([0, 1 / 500, 2 / 500])
     rule = next(c for c in cli.trainer.callbacks if isinstance(c, ScheduleCallback))._rule
