@@ -335,6 +335,11 @@ def test_it_is_logged_announced_without_flooding_and_explained(said, capsys):
     assert json.loads(capsys.readouterr().out)["rules"][0]["recovery"] == {"scale": 0.5, "rewinds": 1, "skipped": 112}
 
 
+def test_a_run_with_no_rewind_says_nothing_of_the_rate(said):
+    guarded(Scripted(gradient={1: NAN}), steps=4)
+    assert said[-1].endswith("Recovery: 1 update skipped and no rewind.")
+
+
 def test_preview_says_that_it_cannot_know_of_rewinds():
     trainer = trainer_with(ScheduleCallback(Linear()), DivergenceRecovery(), max_steps=4)
     assert "rewinds" in str(preview(trainer, Toy(), loader(4)))

@@ -16,8 +16,8 @@ class Recovery:
         return [value * self.scale for value in values]
 
     def summary(self) -> str:
-        skipped, rewinds = (
-            f"{self.skipped} update{'s' * (self.skipped != 1)}",
-            f"{self.rewinds} rewind{'s' * (self.rewinds != 1)}",
-        )
-        return f"Recovery: {skipped} skipped and {rewinds}, which left the rate at {self.scale:.4g} times its plan."
+        skipped = f"Recovery: {self.skipped} update{'s' * (self.skipped != 1)} skipped"
+        if not self.rewinds:
+            return f"{skipped} and no rewind."
+        rewinds = f"{self.rewinds} rewind{'s' * (self.rewinds != 1)}"
+        return f"{skipped} and {rewinds}, which left the rate at {self.scale:.4g} times its plan."
