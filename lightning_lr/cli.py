@@ -138,6 +138,8 @@ class ScheduleFlags(_Base):  # type: ignore[misc, valid-type]
     def find_peak(self, model: Any, datamodule: Any = None, output: str | None = None, **options: Any) -> None:
         from lightning_lr.tuning.peak import find_peak
 
+        if options["ckpt_path"] is not None:
+            self.parser.exit(2, "error: find_peak cannot start from a checkpoint. Give --ckpt_path=null.\n")
         options = {name: options[name] for name in ("monitor", "mode", "cost")}
         try:
             if output is not None:
@@ -184,7 +186,7 @@ def _find_peak_arguments(
     mode: Mode = "min",
     cost: int | float | str = "25%",
     output: str | None = None,
-    ckpt_path: None = None,
+    ckpt_path: str | None = None,
     weights_only: bool | None = None,
 ) -> None:
     """Searches for the best peak rate with short trials.

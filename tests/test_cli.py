@@ -379,6 +379,7 @@ def test_find_peak_leaves_the_optimizer_of_the_flags_alone(capsys):
         ([], "there is none"),
         (["--schedule=Linear", "--output=peak.gif"], "ends in .png"),
         (["--cost=soon"], "cost='soon'"),
+        (["--schedule=Linear", "--ckpt_path=last"], "cannot start from a checkpoint"),
     ],
 )
 def test_find_peak_errors(flags, message, capsys):

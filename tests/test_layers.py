@@ -94,9 +94,9 @@ def test_the_command_does_not_import_lightning(command):
 
 def test_elsewhere_the_import_makes_short_class_names_known_to_a_stock_cli():
     program = (
-        "import lightning_lr; from lightning.pytorch import cli, demos; "
+        "import lightning_lr; from lightning.pytorch import cli; from lightning.pytorch.demos import boring_classes; "
         "flags = ['--trainer.callbacks+=ScheduleCallback', '--trainer.callbacks.schedule=Cosine']; "
-        "print(cli.LightningCLI(demos.boring_classes.BoringModel, args=flags, run=False).trainer.callbacks[0])"
+        "print(cli.LightningCLI(boring_classes.BoringModel, args=flags, run=False).trainer.callbacks[0])"
     )
     assert python("-c", program).stdout.strip() == "ScheduleCallback(schedule=Cosine())"
 

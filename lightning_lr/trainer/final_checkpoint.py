@@ -18,7 +18,7 @@ def conclude(trainer: Trainer, position: Position, cause: str) -> None:
     if position.validated_at != position.batches and validates(trainer):
         other_callbacks.validate_aside(trainer, trainer.current_epoch - 1)
     savers = [] if other_callbacks.is_dev_run(trainer) else other_callbacks.find_all(trainer, ModelCheckpoint)
-    behind = [saver for saver in savers if internals.last_saved_step(saver) != trainer.global_step]
+    behind = [saver for saver in savers if not internals.has_saved_final_step(saver, trainer)]
     if behind and behind == savers:
         _save_under_own_name(trainer, behind.pop(0), cause)
     for saver in behind:

@@ -164,8 +164,9 @@ def test_a_random_run(seed):
     if whole.saved_step is not None:
         resumed = Run(case, ckpt="saved.ckpt")
         if resumed.rates != whole.rates[whole.saved_step :]:
-            # Lightning starts a stream again, and a stateful loader has lost the batch in which it was saved.
-            assert "stream" in case["data"] or (case["data"] == "stateful" and hook in WITHIN_A_BATCH)
+            # Lightning starts a stream again. A stateful loader loses the batch in which it was saved, as may 2.4.
+            may_lose_a_batch = case["data"] == "stateful" or LIGHTNING.release < (2, 5)
+            assert "stream" in case["data"] or (may_lose_a_batch and hook in WITHIN_A_BATCH)
             assert resumed.told("differed from its plan") or same_curve(case, whole, resumed)
         elif foreseeable and not (case["data"] == "stateful" and hook in WITHIN_A_BATCH):
             assert set(resumed.warnings) <= set(whole.warnings)
@@ -173,6 +174,8 @@ def test_a_random_run(seed):
 
 def same_curve(case, whole, resumed):
     """Whether the resumed run follows the oracle on the course that it really took."""
+    if case["rule"]["interval"] == "epoch" and whole.saved_step == len(whole.rates) and resumed.rates:
+        return set(resumed.rates) == {whole.rates[-1]}  # A stream's last epoch once more, at that epoch's rate.
     updates = [index for index, entry in enumerate(whole.trace) if entry[0] == "update"]
     before = whole.trace[: updates[whole.saved_step]] if whole.saved_step < len(updates) else whole.trace
     if case["rule"]["patience"] is not None:  # Which readings were counted cannot be seen from outside.

@@ -226,9 +226,11 @@ def test_last_and_the_loggers_see_the_cooled_model(trunk, save_last):
     assert logger.told_of == {"last.ckpt", "cooldown-step=14.ckpt"}
 
 
+@pytest.mark.parametrize("save_last", [None, True])
 @pytest.mark.parametrize(("slope", "best"), [(-1.0, 14), (1.0, 12)])
-def test_the_cooled_model_is_the_best_where_it_is_best(trunk, slope, best):
-    savers = [ModelCheckpoint(name, monitor="val_loss", every_n_epochs=3, mode=name) for name in ("min", "max")]
+def test_the_cooled_model_is_the_best_where_it_is_best(trunk, slope, best, save_last):
+    options = {"monitor": "val_loss", "every_n_epochs": 3, "save_last": save_last}
+    savers = [ModelCheckpoint(name, mode=name, **options) for name in ("min", "max")]
     fit(cooling(when="resume"), *savers, model=Toy(metric=lambda m: slope * m.global_step), max_epochs=99, ckpt=trunk)
     assert [step_of(saver.best_model_path) for saver in savers] == [best, 26 - best]
 

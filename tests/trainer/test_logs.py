@@ -15,7 +15,7 @@ from tests.harness import SGD, Toy, at_step, checkpoint_at, close, fit, on, told
 
 def from_csv(logger, key):
     with open(f"{logger.log_dir}/metrics.csv") as file:
-        return {int(row["step"]): float(row[key]) for row in csv.DictReader(file) if row.get(key)}
+        return {int(float(row["step"])): float(row[key]) for row in csv.DictReader(file) if row.get(key)}
 
 
 def from_tensorboard(logger, key):

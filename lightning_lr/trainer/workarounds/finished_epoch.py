@@ -24,6 +24,7 @@ def move_on(trainer: Trainer, epoch_is_over: bool) -> None:
     elif epochs.total.started > epochs.total.processed:
         return  # Its validation or its closing hooks are still to come.
     else:
+        epochs.current.processed += epochs.total.processed > epochs.current.processed  # Lightning 2.4 took one back.
         for tracker in (epochs.total, epochs.current):
             tracker.ready = tracker.started = tracker.completed = tracker.processed
         _forget_restart(fit_loop)
