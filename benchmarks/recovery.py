@@ -76,7 +76,8 @@ def peaks():
         peak, best = reference.best(workload, seed)
         (untrained,) = workload.trainer().validate(Task(workload, seed, peak), workload.loaders(seed)[1], verbose=False)
         for times in (2, 4, 8):
-            bare = reference.loss_at(workload, seed, times * peak)
+            # Not from the reference table: so near a blow-up, another processor's rounding changes the outcome.
+            bare = final_loss(run(workload, seed, times * peak, rule(), StopAtNaN()))
             if bare > 1.1 * best or bare > (best + untrained["val_loss"]) / 2:
                 kind = "blew up" if bare > (best + untrained["val_loss"]) / 2 else "only ended over 10% worse"
                 guarded = run(workload, seed, times * peak, rule(), DivergenceRecovery())
