@@ -4,6 +4,9 @@ TORCH ?= torch==2.13.0
 # The floors in pyproject.toml, and test libraries that work with them.
 OLDEST = lightning==2.4.0 pytorch-lightning==2.4.0 torch==2.4.1 torchmetrics==1.4.0 jsonargparse==4.39.0 matplotlib==3.8.4 \
 	transformers==4.46.3 rich==13.9.4
+# Python compiles and keeps only what is imported, which is a small part of what is installed.
+INSTALL = -m pip install --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 PYTEST = -m pytest -q -n 2 --dist loadgroup
 
 .PHONY: demo test fuzz lint docs test-oldest test-third-party bench bench-cooldown bench-recovery bench-peak pictures
@@ -27,15 +30,15 @@ docs: .venv/has-docs
 
 test-oldest:
 	$(PYTHON) -m venv .venv-oldest
-	.venv-oldest/bin/python -m pip install --quiet $(OLDEST) --editable ".[test]"
-	.venv-oldest/bin/python -m pip install --quiet --no-deps timm
+	.venv-oldest/bin/python $(INSTALL) $(OLDEST) --editable ".[test]"
+	.venv-oldest/bin/python $(INSTALL) --no-deps timm
 	.venv-oldest/bin/python $(PYTEST)
 
 # Two real projects whose modules cannot be edited. They are too heavy for CI, and have an environment of their own.
 test-third-party:
 	$(PYTHON) -m venv .venv-third-party
-	.venv-third-party/bin/python -m pip install --quiet "$(TORCH)"
-	.venv-third-party/bin/python -m pip install --quiet pytorch-forecasting neuralforecast --editable ".[test]"
+	.venv-third-party/bin/python $(INSTALL) "$(TORCH)"
+	.venv-third-party/bin/python $(INSTALL) pytorch-forecasting neuralforecast --editable ".[test]"
 	.venv-third-party/bin/python -m pytest -q tests/third_party
 
 bench: .venv/has-bench .venv/has-timm
@@ -55,11 +58,11 @@ pictures: .venv/has-plot
 
 # Only timm's schedulers are used, so it does not need its dependencies.
 .venv/has-timm:
-	.venv/bin/python -m pip install --quiet --no-deps timm
+	.venv/bin/python $(INSTALL) --no-deps timm
 	touch $@
 
 .venv/has-%: pyproject.toml
 	test -x .venv/bin/python || $(PYTHON) -m venv .venv
-	.venv/bin/python -m pip install --quiet "$(TORCH)"
-	.venv/bin/python -m pip install --quiet --editable ".[$*]"
+	.venv/bin/python $(INSTALL) "$(TORCH)"
+	.venv/bin/python $(INSTALL) --editable ".[$*]"
 	touch $@
