@@ -77,7 +77,7 @@ def peaks():
         (untrained,) = workload.trainer().validate(Task(workload, seed, peak), workload.loaders(seed)[1], verbose=False)
         for times in (2, 4, 8):
             # Not from the reference table: so near a blow-up, another processor's rounding changes the outcome.
-            bare = final_loss(run(workload, seed, times * peak, rule(), StopAtNaN()))
+            bare = reference.measure(workload, seed, times * peak)
             if bare > 1.1 * best or bare > (best + untrained["val_loss"]) / 2:
                 kind = "blew up" if bare > (best + untrained["val_loss"]) / 2 else "only ended over 10% worse"
                 guarded = run(workload, seed, times * peak, rule(), DivergenceRecovery())

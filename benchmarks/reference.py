@@ -14,15 +14,19 @@ TABLE = Path(__file__).with_name("reference.csv")
 BEYOND_THE_BEST = 3  # Peaks that are tried on each side of it.
 
 
+def measure(workload, seed, peak):
+    trainer = workload.trainer(rule(), StopAtNaN())
+    trainer.fit(Task(workload, seed, peak), *workload.loaders(seed))
+    return final_loss(trainer)
+
+
 def loss_at(workload, seed, peak):
     key = [workload.name, str(seed), f"{peak:.6g}"]
     with TABLE.open("a+", newline="") as file:
         file.seek(0)
         if known := [float(row[-1]) for row in csv.reader(file) if row[:-1] == key]:
             return known[0]
-        trainer = workload.trainer(rule(), StopAtNaN())
-        trainer.fit(Task(workload, seed, peak), *workload.loaders(seed))
-        loss = f"{final_loss(trainer):.6g}"
+        loss = f"{measure(workload, seed, peak):.6g}"
         csv.writer(file, lineterminator="\n").writerow([*key, loss])
     return float(loss)
 

@@ -124,8 +124,9 @@ plateau:
 schedule_options:
   total_steps: {length}
 """
-    with pytest.warns(UserWarning, match="planned for 10000|never got a reading|lower is better"):
+    with pytest.warns(UserWarning, match="planned for 10000|never got a reading|lower is better") as caught:
         cli = run(config(text, newline, encoding), steps=3)
+    assert any("planned for 10000" in str(warning.message) for warning in caught)
     assert used(cli.trainer.optimizers[0]) == close([0, 1 / 500, 2 / 500])
     rule = next(c for c in cli.trainer.callbacks if isinstance(c, ScheduleCallback))._rule
     assert (rule.schedule, rule.plateau) == (

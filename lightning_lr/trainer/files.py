@@ -12,8 +12,7 @@ def stamp(path: str) -> object:
         if "://" not in path:  # fsspec rounds times to floats, which may hide a touch.
             status = os.stat(os.path.expanduser(path))
             return status.st_mtime_ns, status.st_ctime_ns
-        filesystem, inner = url_to_fs(path)
-        filesystem.invalidate_cache()
+        filesystem, inner = _uncached(path)
         return filesystem.info(inner)
     except OSError:
         return None
@@ -31,6 +30,11 @@ def read(path: str, most: int) -> str:
 def _open(path: str) -> Any:
     if "://" not in path:  # Through fsspec, `make bench` misses its target with a scale file.
         return open(os.path.expanduser(path), "rb", buffering=0)
-    filesystem, inner = url_to_fs(path)
-    filesystem.invalidate_cache()
+    filesystem, inner = _uncached(path)
     return filesystem.open(inner, "rb")
+
+
+def _uncached(url: str) -> tuple[Any, str]:
+    filesystem, inner = url_to_fs(url)
+    filesystem.invalidate_cache()
+    return filesystem, inner

@@ -11,6 +11,7 @@ from lightning_lr.trainer import internals, other_callbacks
 from lightning_lr.trainer.messages import Warner, say
 from lightning_lr.trainer.monitor import validates
 from lightning_lr.trainer.tracker import Position
+from lightning_lr.trainer.workarounds.saved_only_as_last import has_saved_final_step
 
 
 def conclude(trainer: Trainer, position: Position, cause: str) -> None:
@@ -18,7 +19,7 @@ def conclude(trainer: Trainer, position: Position, cause: str) -> None:
     if position.validated_at != position.batches and validates(trainer):
         other_callbacks.validate_aside(trainer, trainer.current_epoch - 1)
     savers = [] if other_callbacks.is_dev_run(trainer) else other_callbacks.find_all(trainer, ModelCheckpoint)
-    behind = [saver for saver in savers if not internals.has_saved_final_step(saver, trainer)]
+    behind = [saver for saver in savers if not has_saved_final_step(saver, trainer)]
     if behind and behind == savers:
         _save_under_own_name(trainer, behind.pop(0), cause)
     for saver in behind:

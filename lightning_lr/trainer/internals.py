@@ -198,14 +198,8 @@ def epochs_before_swa_added_one(swa: Any) -> int:
     return int(swa._max_epochs)
 
 
-def has_saved_final_step(model_checkpoint: Any, trainer: Trainer) -> bool:
-    """Lightning 2.4 saves `last.ckpt` at every epoch's end, without asking whether that step is the best."""
-    periods = (
-        (trainer.global_step, model_checkpoint._every_n_train_steps),
-        (trainer.current_epoch, model_checkpoint.every_n_epochs),
-    )
-    only_as_last = model_checkpoint.save_last and not any(every and count % every == 0 for count, every in periods)
-    return model_checkpoint._last_global_step_saved == trainer.global_step and not only_as_last
+def last_saved_step(model_checkpoint: Any) -> int:
+    return int(model_checkpoint._last_global_step_saved)
 
 
 def save_as_final(model_checkpoint: Any, trainer: Trainer, path: str | None) -> None:

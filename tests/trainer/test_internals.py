@@ -4,7 +4,7 @@ import pickle
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint, StochasticWeightAveraging
+from lightning.pytorch.callbacks import StochasticWeightAveraging
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.strategies import ModelParallelStrategy
 
@@ -129,19 +129,10 @@ def test_epochs_before_swa_added_one():
     ) == [(2, 3)]
 
 
-@pytest.mark.parametrize("save_last", [None, True])
-@pytest.mark.parametrize(
-    ("period", "saved"),
-    [
-        ({"every_n_train_steps": 4}, True),
-        ({"every_n_train_steps": 3}, False),
-        ({"every_n_epochs": 2}, True),
-        ({"every_n_epochs": 3}, False),
-    ],
-)
-def test_has_saved_final_step(period, saved, save_last):
-    saver = ModelCheckpoint("steps", save_last=save_last, **period)
-    assert internals.has_saved_final_step(saver, fit(saver, max_epochs=2)) is saved
+def test_last_saved_step():
+    saver = every_step()
+    fit(saver, max_steps=3)
+    assert internals.last_saved_step(saver) == 3
 
 
 def test_how_the_data_is_split():
