@@ -9,13 +9,16 @@ INSTALL = -m pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 PYTEST = -m pytest -q -n 2 --dist loadgroup
 
-.PHONY: demo test fuzz lint docs test-oldest test-third-party bench bench-cooldown bench-recovery bench-peak pictures
+.PHONY: demo test test-fast fuzz lint docs test-oldest test-third-party bench bench-cooldown bench-recovery bench-peak pictures
 
 demo: .venv/has-examples
 	.venv/bin/python examples/digits.py
 
 test: .venv/has-test .venv/has-timm
 	.venv/bin/python $(PYTEST)
+
+test-fast: .venv/has-test .venv/has-timm
+	.venv/bin/python $(PYTEST) -m "not slow"
 
 fuzz: .venv/has-test
 	FUZZ_CASES=3000 .venv/bin/python $(PYTEST) tests/fuzz

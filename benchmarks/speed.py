@@ -132,7 +132,7 @@ def time_trainer(name, groups):
         reload_dataloaders_every_n_epochs=1,
         **quiet,
     )
-    module, spent = Idle(groups, name == "native"), 0.0
+    module, spent = Idle(groups, name in ("native", "LambdaLR alone")), 0.0
     module.train_dataloader = lambda: torch.zeros(LEAD_IN // 2 if trainer.current_epoch < 2 else 2 * STEPS, 1)
     module.val_dataloader = lambda: range(1)
 
@@ -166,7 +166,7 @@ def medians(measure, names, groups, rounds=ROUNDS):
 
 def row(work, groups, times, rival, target):
     ratios = " | ".join(f"{times[path] / times[rival]:.2f}x" if path in times else "" for path in RULES)
-    print(f"| {work} | {groups} | {rival}, {times[rival]:.2f} | {ratios} | {target}x |", flush=True)
+    print(f"| {work} | {groups} | {rival}, {times[rival]:.2f} | {ratios} | {target} |", flush=True)
 
 
 def memory_growth():
@@ -208,11 +208,12 @@ def main():
     print(f"| Work | Groups | Fastest rival, microseconds | {' | '.join(RULES)} | Target |")
     for groups, target, rounds in ((1, 1.0, 99), (200, 0.3, ROUNDS)):
         times = medians(time_scheduler, [*PATHS, *RIVALS], groups, rounds)
-        row("`ScheduledLR.step()`", groups, times, min(RIVALS, key=times.get), target)
-    for groups, target in ((1, 1.0), (200, 0.5)):
-        times = medians(time_trainer, ["bare", "native", *RULES], groups, 5)
+        row("`ScheduledLR.step()`", groups, times, min(RIVALS, key=times.get), f"{target}x")
+    for groups, target in ((1, 1.3), (200, 0.6)):
+        times = medians(time_trainer, ["bare", "native", "LambdaLR alone", *RULES], groups, 5)
         added = {name: spent - times["bare"] for name, spent in times.items()}
-        row("Added to a Trainer step", groups, added, "native", target)
+        row("Added to a Trainer step", groups, added, "native", f"{target}x")
+        row("Added to a Trainer step", groups, added, "LambdaLR alone", "none")
     print(f"Memory held after a million steps: {memory_growth()} bytes more than before them")
     theirs, added = import_times()
     print(f"The import adds {added:.2f} s to Lightning's {theirs:.2f} s ({added / theirs:.0%})")

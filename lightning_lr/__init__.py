@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from lightning_lr import integrations
+from lightning_lr import integrations, old_pickles
 from lightning_lr.control.budget import Budget
 from lightning_lr.control.cooldown import Cooldown
 from lightning_lr.control.plateau import Plateau
@@ -75,6 +75,7 @@ _ON_DEMAND = {
 }
 
 integrations.register()
+old_pickles.register()
 
 
 def __getattr__(name: str) -> Any:

@@ -14,7 +14,7 @@ from lightning_lr.report import drawing, text
 from lightning_lr.schedules import checks
 from lightning_lr.schedules.choices import Mode
 from lightning_lr.schedules.value import Value
-from lightning_lr.trainer import other_callbacks
+from lightning_lr.trainer.adapters import other_callbacks
 from lightning_lr.trainer.callback import FromFlags
 
 __all__ = ["ScheduleCLI", "ScheduleFlags"]

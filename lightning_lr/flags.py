@@ -12,12 +12,14 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.lr_scheduler import ChainedScheduler, LRScheduler, SequentialLR
 
 from lightning_lr import compat  # noqa: F401 (a class goes by its short name once it is imported)
-from lightning_lr.compat.paddle import LearningRateDecay
+from lightning_lr.compat.base import DropIn
+from lightning_lr.compat.paddle import LearningRateDecay, LearningRateEpochDecay
 from lightning_lr.control.cooldown import Cooldown
 from lightning_lr.control.plateau import Plateau
+from lightning_lr.optim.scheduler import ScheduledLR
 from lightning_lr.schedules import checks
 from lightning_lr.schedules.base import Schedule
 from lightning_lr.schedules.value import subclasses
@@ -28,6 +30,8 @@ MAX_CONFIG_DEPTH = 6
 _UNKNOWN_NAME = re.compile(r"""(?:path string: |(?:[Oo]ption|[Kk]ey|attribute) ['"]|arguments: --)([\w.]+)""")
 _PARTS = ("schedule", "plateau", "cooldown")
 _SCHEDULES = (Schedule, LRScheduler, LearningRateDecay)
+# These are bases, or take schedulers that are already built.
+_NOT_CHOICES = (*_SCHEDULES, LearningRateEpochDecay, ScheduledLR, DropIn, ChainedScheduler, SequentialLR)
 
 
 def add_flags(parser: Any) -> None:
@@ -41,10 +45,18 @@ def add_flags(parser: Any) -> None:
         fail_untyped=False,
         help="The schedule's class, such as Cosine. Its arguments follow, as in --schedule.warmup=100.",
     )
+    parser._option_string_actions["--schedule"].extra_help = _list_choices
     for name, cls, example in (("plateau", Plateau, "monitor=val_loss"), ("cooldown", Cooldown, "length=100")):
         text = f"{inspect.getdoc(cls) or ''}".partition("\n")[0]
         parser.add_argument(f"--{name}", type=cls | None, help=f"{text} For example --{name}.{example}.")
     parser.add_class_arguments(RuleOptions, OPTIONS, skip=set(_PARTS), instantiate=False)
+
+
+def _list_choices() -> str:
+    """Replace the parser's list of all subclasses, which includes bases that a user cannot choose."""
+    classes = [cls for root in _SCHEDULES for cls in subclasses(root) if not inspect.isabstract(cls)]
+    names = {cls.__name__ for cls in classes if cls not in _NOT_CHOICES and not cls.__name__.startswith("_")}
+    return f", choose from: {', '.join(sorted(names))}"
 
 
 def given_options(config: Any) -> dict[str, Any]:

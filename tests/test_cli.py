@@ -1,6 +1,7 @@
 import csv
 import inspect
 import pickle
+import re
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,8 @@ from lightning_lr.compat.paddle import LearningRateDecay
 from lightning_lr.demo import DemoModel
 from tests.harness import COSINE_10_WARMUP_2, QUIET, Toy, checkpoint_at, close, fit, loader, needs_lightning, used
 from tests.tuning.test_peak import Known
+
+pytestmark = pytest.mark.slow
 
 CHAIN = """\
 schedule:
@@ -165,6 +168,14 @@ def test_a_mistake_deep_in_yaml(capsys):
     with pytest.raises(SystemExit):
         run(config(CHAIN.replace("Linear", "Linaer")))
     assert "Did you mean 'Linear'" in capsys.readouterr().err
+
+
+def test_help_lists_only_the_classes_that_a_user_can_choose(capsys):
+    with pytest.raises(SystemExit):
+        run("--help")
+    listed = set(re.search(r"choose from: (.*?)\)", " ".join(capsys.readouterr().out.split()))[1].split(", "))
+    assert {"Cosine", "StepLR", "WarmupLinearSchedule"} <= listed
+    assert not {"DropIn", "Schedule", "Decay", "ScheduledLR", "LRScheduler", "LearningRateDecay"} & listed
 
 
 def test_help_and_print_config(capsys):

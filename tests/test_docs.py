@@ -17,6 +17,8 @@ from lightning_lr.cli import ScheduleCLI
 from lightning_lr.demo import DemoModel
 from tests.harness import ROOT
 
+pytestmark = pytest.mark.slow
+
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 

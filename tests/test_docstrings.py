@@ -52,6 +52,7 @@ def test_methods(cls):
 
 
 @pytest.mark.parametrize("name", PUBLIC)
+@pytest.mark.slow
 def test_the_example_runs(name):
     example = doctest.DocTestParser().get_doctest(PUBLIC[name].__doc__, {}, name, None, 0)
     assert re.search(rf">>> .*\b{name}\b", PUBLIC[name].__doc__)

@@ -1,5 +1,7 @@
 import ast
 import graphlib
+import importlib
+import inspect
 import re
 import sys
 from pathlib import Path
@@ -7,7 +9,12 @@ from pathlib import Path
 import pytest
 
 import lightning_lr
-from lightning_lr.trainer import internals
+from lightning_lr import Constant
+from lightning_lr.control.controller import Controller
+from lightning_lr.control.plan import Plan
+from lightning_lr.control.state import State
+from lightning_lr.schedules.run import Run
+from lightning_lr.trainer.adapters import internals
 from tests.harness import ROOT, python
 
 PACKAGE = ROOT / "lightning_lr"
@@ -31,44 +38,85 @@ def nodes(folder):
 def test_a_layer_imports_only_those_above_it(layer):
     allowed = {f"lightning_lr.{name}" for name in LAYERS[: LAYERS.index(layer) + 1]}
     allowed |= sys.stdlib_module_names | LIBRARIES.get(layer, set())
+    allowed |= {"lightning_lr.old_pickles"} if layer not in ("schedules", "control") else set()
     for path, node in nodes(PACKAGE / layer):
         if isinstance(node, ast.Import | ast.ImportFrom):
             for module in [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]:
                 assert ".".join(module.split(".")[: 2 if module.startswith("lightning_lr") else 1]) in allowed, path
 
 
+FEATURES = {"binding", "budget", "plateau", "recovery", "requests"}
+SHARED = {"adapters", "checkpoint", "messages", "options", "rule", "state"}
+FOR_USERS = {"__init__", "callback", "module"}
+
+
+def imported_from_trainer(folder):
+    """Each file of a folder, with each module of `trainer/` that it imports."""
+    for path, node in nodes(PACKAGE / "trainer" / folder):
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("lightning_lr.trainer"):
+            yield from ((path, f"{node.module}.{alias.name}".split(".")[2:]) for alias in node.names)
+
+
+def test_the_trainer_layer_has_its_layout_and_the_tests_mirror_it():
+    parts = {path.stem for path in (PACKAGE / "trainer").iterdir() if path.name != "__pycache__"}
+    assert parts == FEATURES | SHARED | FOR_USERS | {"fit", "workarounds"}
+    tested = {path.parent.name for path in (ROOT / "tests" / "trainer").glob("*/test_*.py")}
+    assert tested >= FEATURES | {"adapters", "fit", "workarounds"}
+
+
+@pytest.mark.parametrize("folder", [*sorted(FEATURES), "adapters", "state"])
+def test_the_features_do_not_import_each_other(folder):
+    for path, module in imported_from_trainer(folder):
+        # The tracker only says where the loop stands. DivergenceRecovery is a callback of its own, which joins the fit.
+        may_use_fit = module[:2] == ["fit", "tracker"] or (folder == "recovery" and module[0] in ("fit", "callback"))
+        assert module[0] in SHARED | {folder} or (may_use_fit and folder in FEATURES), (path, module)
+
+
+def test_only_the_controller_reaches_its_state():
+    assert [name for name in dir(Controller(Plan(Constant(), None, Run()), State("lr", []))) if "state" in name] == [
+        "_state"
+    ]
+    reaching = {path.name for path, node in nodes(PACKAGE) if isinstance(node, ast.Attribute) and node.attr == "_state"}
+    assert reaching == {"controller.py"}
+
+
 def private_attributes(source):
-    """Those read or set on anything but the package's own objects, whose classes define theirs through `self`."""
+    """Those used on anything but the package's own objects, as attributes or as text for `getattr` and `vars`."""
     attributes = [(path, node) for path, node in source if isinstance(node, ast.Attribute)]
     ours = {node.name for _, node in source if isinstance(node, ast.FunctionDef | ast.ClassDef)}
     ours |= {node.id for _, node in source if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
     ours |= {n.attr for _, n in attributes if isinstance(n.ctx, ast.Store) and ast.unparse(n.value) == "self"}
-    private = [(path, node.attr) for path, node in attributes if node.attr[0] == "_" and node.attr[-2:] != "__"]
-    return {(path, name) for path, name in private if name not in ours}
+    used = [(path, node.attr) for path, node in attributes]
+    used += [(path, node.value) for path, node in source if isinstance(node, ast.Constant) and type(node.value) is str]
+    private = {(path, name) for path, name in used if re.fullmatch(r"_[a-z]\w*", name)}
+    return {(path, name) for path, name in private if name not in ours and not name.startswith("_lightning_lr")}
 
 
-def test_the_guard_sees_an_attribute_that_is_also_written():
-    source = [("file", node) for node in ast.walk(ast.parse("loop._steps += 1; self._own = loop._steps"))]
-    assert private_attributes(source) == {("file", "_steps")}
+def test_the_check_sees_attributes_that_are_written_or_reached_through_text():
+    code = "loop._steps += 1; self._own = getattr(loop, '_a', vars(loop)['_b']); getattr(self, '_own')"
+    found = private_attributes([("file", node) for node in ast.walk(ast.parse(code))])
+    assert {name for _, name in found} == {"_steps", "_a", "_b"}
 
 
-def test_lightnings_private_attributes_are_probed_and_kept_in_their_files():
-    from_torch = {
-        "_foreach_zero_",
-        "_foreach_add_",
-        "_foreach_mul",
-        "_foreach_norm",
-        "_version",
-        "_params",
-        "_shapes",
-        "_get_default_store",
-    }
-    from_python = {"_replace", "_asdict"}
+def test_every_private_attribute_is_listed_and_lightnings_are_kept_in_their_files():
+    conventions = {"_replace", "_asdict", "_repr_png_", "_target_", "_partial_"}  # Of Python, IPython and Hydra.
     probed = {name for paths in internals.REQUIRED.values() for path in paths for name in path.split(".")}
-    found = private_attributes(list(nodes(PACKAGE)))
-    lightnings = {(path, name) for path, name in found if name not in from_torch | from_python | {"_repr_png_"}}
+    source = [(path, node) for path, node in nodes(PACKAGE) if path.name != "old_pickles.py"]
+    listing = ast.parse((PACKAGE / "trainer/adapters/internals.py").read_text()).body
+    last_listed = max(node.end_lineno for node in listing if isinstance(node, ast.Assign))
+    source = [(p, n) for p, n in source if p.name != "internals.py" or getattr(n, "lineno", 0) > last_listed]
+    found = {(path, name) for path, name in private_attributes(source) if name not in conventions}
+    lightnings = {(path, name) for path, name in found if name not in internals.OF_OTHER_LIBRARIES}
     assert {name for _, name in lightnings} == {name for name in probed if name[0] == "_"} - {"_clip_gradients"}
+    assert {name for _, name in found} >= set(internals.OF_OTHER_LIBRARIES)
     assert all(path.name == "internals.py" or path.parent.name == "workarounds" for path, _ in lightnings)
+
+
+def test_the_listed_attributes_of_other_libraries_exist():
+    """Each is looked up in the installed source of its library, since many exist only on some objects."""
+    for name, module in internals.OF_OTHER_LIBRARIES.items():
+        imported = importlib.import_module(module)
+        assert hasattr(imported, name) or re.search(rf"\b{name}\b", inspect.getsource(imported)), name
 
 
 def test_no_module_is_imported_in_a_circle():
@@ -80,18 +128,21 @@ def test_no_module_is_imported_in_a_circle():
     assert len(list(graphlib.TopologicalSorter(imports).static_order())) > len(imports)
 
 
+@pytest.mark.slow
 def test_the_import_loads_no_extra():
     check = "import sys, lightning_lr; print({'plotext', 'lightning_lr.cli', 'lightning_lr.report'} & set(sys.modules))"
     assert python("-c", check).stdout.strip() == "set()"
 
 
 @pytest.mark.parametrize("command", [["-m", "lightning_lr"], [Path(sys.executable).with_name("lightning-lr")]])
+@pytest.mark.slow
 def test_the_command_does_not_import_lightning(command):
     result = python("-X", "importtime", *command, "preview", "--schedule=Cosine", "--total_steps=10")
     assert "cosine" in result.stdout
     assert re.findall(r"\| +(torch|lightning|pytorch_lightning)$", result.stderr, re.M) == ["torch"]
 
 
+@pytest.mark.slow
 def test_elsewhere_the_import_makes_short_class_names_known_to_a_stock_cli():
     program = (
         "import lightning_lr; from lightning.pytorch import cli; from lightning.pytorch.demos import boring_classes; "
@@ -105,6 +156,7 @@ def test_the_changelog_has_this_version():
     assert f"\n## {lightning_lr.__version__}\n" in (ROOT / "CHANGELOG.md").read_text()
 
 
+@pytest.mark.slow
 def test_pytorch_lightning_is_optional():
     program = (
         "import sys; sys.modules['pytorch_lightning'] = None; from tests.harness import rates; "

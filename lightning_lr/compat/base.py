@@ -7,14 +7,14 @@ from typing import Any, NoReturn
 from torch.optim import Optimizer
 
 from lightning_lr.compat.replay import USUAL_SETTINGS, StandIn
-from lightning_lr.control.controller import Controller
 from lightning_lr.control.plateau import Plateau
-from lightning_lr.optim.binding import GroupSelection
+from lightning_lr.old_pickles import upgrade_scheduler
+from lightning_lr.optim.binding import GroupSelection, normalize_selection
 from lightning_lr.optim.scheduler import ScheduledLR
 from lightning_lr.schedules import checks
 from lightning_lr.schedules.base import Schedule
 from lightning_lr.schedules.run import Span
-from lightning_lr.schedules.value import plain
+from lightning_lr.schedules.value import PICKLED, plain
 
 
 @dataclass(frozen=True)
@@ -95,12 +95,12 @@ class DropIn(ScheduledLR):
         """From the next step on."""
         merged = self._settings | copy.deepcopy(settings)
         translation = self._translate(**merged)
-        if translation.groups != self._translation.groups:
+        if normalize_selection(translation.groups) != normalize_selection(self._translation.groups):
             raise AttributeError("The scheduled groups cannot be changed: build a new scheduler.")
         self._translation, self._settings = translation, merged
         if "_engine" in vars(self):
             self._plan = replace(self._plan, schedule=translation.schedule, plateau=translation.plateau)
-            self._engine.controller = Controller(self._plan, self._engine.controller.state)
+            self._engine.controller.set_plan(self._plan)
 
     @property  # type: ignore[override]
     def base_lrs(self) -> list[float]:
@@ -111,11 +111,21 @@ class DropIn(ScheduledLR):
     def base_lrs(self, rates: list[float]) -> None:
         controller = self._engine.controller
         peaks = [checks.number("base_lrs", rate) for rate in checks.items("base_lrs", rates, "[0.1]")]
-        if len(peaks) != len(controller.state.groups):
-            raise ValueError(
-                f"base_lrs has {len(peaks)} rates for {len(controller.state.groups)} groups: give one each."
-            )
-        controller.set_groups([replace(g, peak=peak) for g, peak in zip(controller.state.groups, peaks, strict=True)])
+        if len(peaks) != len(controller.groups):
+            raise ValueError(f"base_lrs has {len(peaks)} rates for {len(controller.groups)} groups: give one each.")
+        controller.set_groups([replace(g, peak=peak) for g, peak in zip(controller.groups, peaks, strict=True)])
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        state[PICKLED] |= {"arguments": state.pop("_settings"), "interval": state.pop("_translation").interval}
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = state if PICKLED in state else upgrade_scheduler(state)
+        super().__setstate__(state)
+        pickled = state[PICKLED]
+        self._translation = Translation(pickled["schedule"], pickled["plateau"], pickled["groups"], pickled["interval"])
+        self._settings = pickled["arguments"]
 
     def state_dict(self) -> dict[str, Any]:
         """The plan, the progress and the arguments, in plain values."""

@@ -1,7 +1,7 @@
 """fairseq's `reduce_lr_on_plateau`, on a torch optimizer."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch.optim import Optimizer
@@ -108,7 +108,7 @@ class ReduceLROnPlateauLRSchedule(DropIn):
     @property
     def warmup_end(self) -> bool:
         """Whether an update past the warmup was seen, so that readings count."""
-        return not self._engine.controller.ignores_readings(self._engine.controller.state.progress)
+        return not self._caught_up().controller.ignores_readings()
 
     def step_update(self, num_updates: int) -> float:
         """Move to an update.
@@ -138,7 +138,7 @@ class ReduceLROnPlateauLRSchedule(DropIn):
         return self.get_lr()[0]
 
     def state_dict(self) -> dict[str, Any]:
-        best = self._engine.controller.state.readings.best
+        best = self._engine.controller.readings.best
         worst = -math.inf if self.cfg.maximize_best_checkpoint_metric else math.inf
         state = super().state_dict() | {"arguments": {"cfg": plain(vars(self.cfg))}}
         return {**state, "best": worst if best is None else best, "last_epoch": self._epoch}
@@ -157,11 +157,11 @@ class ReduceLROnPlateauLRSchedule(DropIn):
     def _load_original(self, state_dict: dict[str, Any]) -> None:
         """fairseq's own state has no record of cuts: they are in the rate that the optimizer has loaded."""
         best = float(state_dict["best"])
-        engine = self._engine
-        state, baseline = engine.controller.state, engine.controller.baseline
-        state.readings.best = best if math.isfinite(best) else None
+        engine = self._caught_up()
+        controller, baseline = engine.controller, engine.controller.baseline
+        controller.set_readings(replace(controller.readings, best=best if math.isfinite(best) else None))
         loaded, written, full = engine.binding.read()[0], self.get_lr()[0], baseline.at(baseline.curve.warmup)[0]
-        if state.readings.best is not None and loaded != written and 0 < loaded < full:
-            state.cuts = PlateauCuts(loaded / full)
+        if math.isfinite(best) and loaded != written and 0 < loaded < full:
+            controller.adjust(PlateauCuts(loaded / full))
             self.last_epoch = max(self.last_epoch, int(baseline.curve.warmup))
-        engine.write()
+        self._caught_up().write()

@@ -18,7 +18,7 @@ __all__ = ["LearningRateDecay", "LearningRateEpochDecay"]
 
 class _PaddleSchedule(Schedule):
     def __init__(self, rate: Callable[[float], float]) -> None:
-        self.rate = functions.remember(rate)
+        self.rate = functions.remember(_RateOf(rate) if isinstance(rate, LearningRateDecay) else rate)
 
     def _body(self, span: Span, warmup: float) -> Curve:
         return Scaled(Formula(self.rate, "paddle"), [Factor(per_unit_of_first_peak(span))])
@@ -29,6 +29,10 @@ class _RateOf:
 
     def __init__(self, decay: "LearningRateDecay") -> None:
         self.decay = copy.deepcopy(decay)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle only the user's object, which `_PaddleSchedule` wraps again."""
+        return copy.copy, (self.decay,)
 
     def __call__(self, tick: float) -> float:
         return copy.copy(self.decay)._rate_after(int(tick))

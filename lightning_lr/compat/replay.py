@@ -1,5 +1,6 @@
 """Any other library's scheduler as a schedule: it is stepped on a stand-in, so its values depend on the step alone."""
 
+import copy
 import functools
 import inspect
 import math
@@ -147,6 +148,10 @@ class Described:
     def __init__(self, factory: "functools.partial[Any]") -> None:
         self._factory = factory
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle only the `partial`, which `_Scheduler` wraps again."""
+        return copy.copy, (self._factory,)
+
     def __call__(self, optimizer: Optimizer) -> Any:
         return self._factory(optimizer)
 
@@ -170,7 +175,7 @@ class _Scheduler(Schedule):
     _may_use_total = False
 
     def __init__(self, factory: Callable[..., Any]) -> None:
-        self.factory = functions.remember(factory)
+        self.factory = functions.remember(Described(factory) if isinstance(factory, functools.partial) else factory)
         self._latest: list[_Replay] = []  # A new plan for the same groups need not step from 0 again.
 
     def __repr__(self) -> str:

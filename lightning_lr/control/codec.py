@@ -1,14 +1,16 @@
-"""The saved format, written out. Nothing else knows its keys, so the objects are free to change.
+"""Converts a rule to its saved format and back. Nothing else knows the keys, so the classes are free to change.
 
 Version 2 is version 1 with further entries, each of which is left out where it is not in use. A new one
 needs no new version if a release that ignores it still uses the right rates.
 """
 
 import copy
-import math
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from lightning_lr.control.adjustments import Adjustments
+from lightning_lr.control.adjustments.base import Adjustment
 from lightning_lr.control.adjustments.cooling import Cooling
 from lightning_lr.control.adjustments.group_warmups import GroupWarmups
 from lightning_lr.control.adjustments.manual_scale import ManualScale
@@ -16,7 +18,6 @@ from lightning_lr.control.adjustments.plateau_cuts import PlateauCuts
 from lightning_lr.control.adjustments.recovery import Recovery
 from lightning_lr.control.adjustments.restart import Restart
 from lightning_lr.control.adjustments.smoothing import Smoothing
-from lightning_lr.control.controller import Controller
 from lightning_lr.control.fields import Fields, damaged
 from lightning_lr.control.history import History, sentence
 from lightning_lr.control.plan import Group, Place
@@ -32,30 +33,30 @@ from lightning_lr.schedules.value import check_form, describe_form, is_form
 VERSION = 2
 
 
-def encode(controller: Controller, progress: Progress) -> dict[str, Any]:
-    """The rule at that progress, which may be a batch ahead of the controller's own. It changes nothing."""
-    state, plan, curve = controller.state, controller.plan, controller.baseline.curve
-    run, readings, history, cuts = plan.run, state.readings, state.history, state.cuts or PlateauCuts()
+def encode(saved: SavedRule) -> dict[str, Any]:
+    state, run, progress = saved.state, saved.run, saved.state.progress
+    readings, history, smoothing = state.readings, state.history, state.adjustments.get(Smoothing)
+    cuts = state.adjustments.get(PlateauCuts) or PlateauCuts()
     return {
         "version": VERSION,
         "hyperparameter": state.hyperparameter,
-        "schedule": plan.schedule.to_dict(),
-        "plateau": None if plan.plateau is None else plan.plateau.to_dict(),
+        "schedule": saved.schedule,
+        "plateau": saved.plateau,
         "run": {
             "total_steps": run.total_steps,
             "total_epochs": run.total_epochs,
             "epoch_sizes": run.epoch_sizes,
             "interval": run.interval,
         },
-        "groups": _encode_groups(controller, progress),
+        "groups": _encode_groups(saved),
         "step": progress.step,
         "epoch": progress.epoch,
         "epoch_start": progress.epoch_start,
-        "warmup": curve.warmup,
-        "length": None if curve.length == math.inf else curve.length,
+        "warmup": saved.warmup,
+        "length": saved.length,
         "warmed_up": state.warmed_up,
         "kept_warmup": state.kept_warmup,
-        "smooth_since": None if state.smoothing is None else state.smoothing.since,
+        "smooth_since": smoothing and smoothing.since,
         "plateau_progress": {
             "best": readings.best,
             "waited": readings.num_bad_readings,
@@ -64,7 +65,7 @@ def encode(controller: Controller, progress: Progress) -> dict[str, Any]:
             "scale": cuts.scale,
             "scale_in_use": cuts.scale_at(progress),
         },
-        "cooling": encode_cooling(state.cooling),
+        "cooling": encode_cooling(saved.cooling),
         "history": {
             "events": copy.deepcopy(history.events),
             "dropped": history.dropped,
@@ -76,13 +77,15 @@ def encode(controller: Controller, progress: Progress) -> dict[str, Any]:
 
 
 def _encode_version_2(state: State, run: Run, progress: Progress) -> dict[str, Any]:
-    restart, scale, cooling, recovery = state.restart, state.scale, state.cooling, state.recovery
+    get = state.adjustments.get
+    restart, smoothing, cooling = get(Restart), get(Smoothing), get(Cooling)
+    scale, recovery = get(ManualScale), get(Recovery)
     entries = {
         "plateau_window": list(state.readings.recent) or None,
         "plateau_cuts": state.readings.num_cuts or None,
         "plateau_exhausted": state.readings.exhausted or None,
         "recovery": recovery and {"scale": recovery.scale, "rewinds": recovery.rewinds, "skipped": recovery.skipped},
-        "smooth_until": state.smoothing and state.smoothing.until,
+        "smooth_until": smoothing and smoothing.until,
         "budget": run.budget,
         "consumed": None if run.budget is None else progress.consumed,
         "cooling_from_consumed": cooling and cooling.consumed,
@@ -105,15 +108,10 @@ def encode_cooling(cooling: Cooling | None) -> dict[str, Any] | None:
     return None if cooling is None else {key: getattr(cooling, key) for key in keys}
 
 
-def _encode_groups(controller: Controller, progress: Progress) -> list[dict[str, Any]]:
-    state = controller.state
-    values = uncut = [0.0] * len(state.groups)
-    try:
-        values = controller.values(progress)
-        uncut = controller.uncut_values(progress)
-    except Exception:  # A user's function that fails here must not cost them the checkpoint.
-        pass
-    warmups = state.group_warmups.spans if state.group_warmups else {}
+def _encode_groups(saved: SavedRule) -> list[dict[str, Any]]:
+    smoothing, cooling = saved.state.adjustments.get(Smoothing), saved.cooling
+    warmups = saved.state.adjustments.get(GroupWarmups) or GroupWarmups({})
+    shares = warmups.shares(saved.tick)
     return [
         {
             "optimizer": group.place[0],
@@ -121,14 +119,14 @@ def _encode_groups(controller: Controller, progress: Progress) -> list[dict[str,
             "name": group.name,
             "launched": group.launched,
             "peak": group.peak,
-            "joined": warmups.get(group.place, (0, 0))[0],
-            "join_warmup": warmups.get(group.place, (0, 0))[1],
-            "smooth_from": state.smoothing.start_values.get(group.place) if state.smoothing else None,
-            "cool_from": state.cooling.start_values.get(group.place) if state.cooling else None,
-            "value": value,
-            "curve_value": uncut_value,
+            "joined": warmups.spans.get(group.place, (0, 0))[0],
+            "join_warmup": warmups.spans.get(group.place, (0, 0))[1],
+            "smooth_from": smoothing.start_values.get(group.place) if smoothing else None,
+            "cool_from": cooling.start_values.get(group.place) if cooling else None,
+            "value": saved.values[group.place],
+            "curve_value": saved.curve_values[group.place] * shares.get(group.place, 1.0),
         }
-        for group, value, uncut_value in zip(state.groups, values, uncut, strict=True)
+        for group in saved.state.groups
     ]
 
 
@@ -141,50 +139,18 @@ def decode(saved: Any) -> SavedRule:
             f"The saved schedule state has format version {brief(version)}, and this release of lightning_lr "
             f"reads up to {VERSION}. Upgrade lightning_lr."
         )
-    fields = Fields(saved, "state")
-    return _read_version_1(fields) if version == 1 else _read_version_2(fields)
+    intervals = ("step", "epoch", *(BUDGET_UNITS.values() if version > 1 else ()))
+    return _read_rule(Fields(saved, "state"), intervals)
 
 
-def _read_version_2(saved: Fields) -> SavedRule:
-    rule = _read_version_1(saved, ("step", "epoch", *BUDGET_UNITS.values()))
-    state = rule.state
-    if state.smoothing is not None and "smooth_until" in saved:
-        state.smoothing.until = saved.ticks("smooth_until")
-    if rule.run.interval not in ("step", "epoch"):
-        rule.run, state.progress.consumed = replace(rule.run, budget=saved.ticks("budget")), saved.ticks("consumed")
-    if state.cooling is not None and "cooling_from_consumed" in saved:
-        state.cooling.consumed, state.cooling.unit = (
-            saved.ticks("cooling_from_consumed"),
-            saved.of_type("cooling_unit", str),
-        )
-    state.readings.recent = saved.numbers("plateau_window") if "plateau_window" in saved else []
-    state.readings.num_cuts = saved.count("plateau_cuts") if "plateau_cuts" in saved else 0
-    state.readings.exhausted = "plateau_exhausted" in saved and saved.of_type("plateau_exhausted", bool)
-    if "recovery" in saved:
-        recovery = saved.section("recovery")
-        state.recovery = Recovery(
-            recovery.number("scale", lowest=1e-308), recovery.count("rewinds"), recovery.count("skipped")
-        )
-    if "scale" in saved:
-        scale = saved.section("scale")
-        factors = scale.number("factor", lowest=1e-308), scale.number("from", lowest=1e-308)
-        state.scale = ManualScale(*factors, scale.ticks("since"), scale.ticks("over"))
-    if "restart" in saved:
-        restart = saved.section("restart")
-        origin = Progress(restart.ticks("step"), restart.count("epoch"), consumed=restart.ticks("consumed"))
-        state.restart = Restart(
-            origin, {(row.count(0), row.count(1)): row.number(2) for row in restart.sections("from")}
-        )
-    return rule
-
-
-def _read_version_1(saved: Fields, intervals: tuple[str, ...] = ("step", "epoch")) -> SavedRule:
+def _read_rule(saved: Fields, intervals: tuple[str, ...]) -> SavedRule:
     groups = {(group.count("optimizer"), group.count("index")): group for group in saved.sections("groups")}
+    run = _read_run(saved.section("run"), intervals)
     progress = Progress(saved.ticks("step"), saved.count("epoch"), saved.ticks("epoch_start"))
-    warmups = {place: (group.ticks("joined"), group.ticks("join_warmup")) for place, group in groups.items()}
-    warmups = {place: span for place, span in warmups.items() if span[1]}
-    smooth_from, cool_from = _column(groups, "smooth_from"), _column(groups, "cool_from")
+    if run.interval in BUDGET_UNITS.values():
+        run, progress.consumed = replace(run, budget=saved.ticks("budget")), saved.ticks("consumed")
     plateau, history = saved.section("plateau_progress"), _read_history(saved.section("history"))
+    cuts_in_history = sum(event["kind"] == "plateau_cut" for event in history.events if saved.raw("version") == 1)
     state = State(
         hyperparameter=saved.of_type("hyperparameter", str),
         groups=[
@@ -198,26 +164,54 @@ def _read_version_1(saved: Fields, intervals: tuple[str, ...] = ("step", "epoch"
             num_bad_readings=plateau.count("waited"),
             cooldown_counter=plateau.count("resting"),
             count=plateau.count("readings"),
-            num_cuts=sum(event["kind"] == "plateau_cut" for event in history.events),
+            recent=saved.numbers("plateau_window") if "plateau_window" in saved else [],
+            num_cuts=saved.count("plateau_cuts") if "plateau_cuts" in saved else cuts_in_history,
+            exhausted="plateau_exhausted" in saved and saved.of_type("plateau_exhausted", bool),
         ),
         history=history,
-        smoothing=Smoothing(saved.ticks("smooth_since"), smooth_from) if saved.is_set("smooth_since") else None,
-        group_warmups=GroupWarmups(warmups) if warmups else None,
-        cuts=_read_cuts(plateau, progress),
-        cooling=_read_cooling(saved.section("cooling"), dict.fromkeys(groups, 0.0) | cool_from)
-        if saved.is_set("cooling")
-        else None,
+        adjustments=Adjustments().including(*_read_adjustments(saved, groups, progress)),
     )
+    # A saved curve value includes the warmup of a late group, and says nothing where that stands at 0.
+    shares = (state.adjustments.get(GroupWarmups) or GroupWarmups({})).shares(progress.tick(run.interval))
+    curve_values = {place: group.number("curve_value") for place, group in groups.items()}
     return SavedRule(
         schedule=_read_form(saved, "schedule"),
         plateau=_read_form(saved, "plateau") if saved.is_set("plateau") else None,
-        run=_read_run(saved.section("run"), intervals),
+        run=run,
         state=state,
         warmup=saved.number("warmup"),
         length=saved.number("length") if saved.is_set("length") else None,
         values={place: group.number("value") for place, group in groups.items()},
-        uncut_values={place: group.number("curve_value") for place, group in groups.items()},
+        curve_values={
+            place: value / shares.get(place, 1) for place, value in curve_values.items() if shares.get(place, 1)
+        },
     )
+
+
+def _read_adjustments(saved: Fields, groups: dict[Place, Fields], progress: Progress) -> Iterator[Adjustment]:
+    smooth_from, cool_from = _column(groups, "smooth_from"), _column(groups, "cool_from")
+    if "restart" in saved:
+        restart = saved.section("restart")
+        origin = Progress(restart.ticks("step"), restart.count("epoch"), consumed=restart.ticks("consumed"))
+        yield Restart(origin, {(row.count(0), row.count(1)): row.number(2) for row in restart.sections("from")})
+    if saved.is_set("smooth_since"):
+        until = saved.ticks("smooth_until") if "smooth_until" in saved else None
+        yield Smoothing(saved.ticks("smooth_since"), smooth_from, until)
+    spans = {place: (group.ticks("joined"), group.ticks("join_warmup")) for place, group in groups.items()}
+    if spans := {place: span for place, span in spans.items() if span[1]}:
+        yield GroupWarmups(spans)
+    scale, in_use = (saved.section("plateau_progress").number(key) for key in ("scale", "scale_in_use"))
+    if not scale == in_use == 1:
+        yield PlateauCuts(scale, None if scale == in_use else progress.epoch, in_use)
+    if saved.is_set("cooling"):
+        yield _read_cooling(saved, dict.fromkeys(groups, 0.0) | cool_from)
+    if "scale" in saved:
+        manual = saved.section("scale")
+        factors = manual.number("factor", lowest=1e-308), manual.number("from", lowest=1e-308)
+        yield ManualScale(*factors, manual.ticks("since"), manual.ticks("over"))
+    if "recovery" in saved:
+        recovery = saved.section("recovery")
+        yield Recovery(recovery.number("scale", lowest=1e-308), recovery.count("rewinds"), recovery.count("skipped"))
 
 
 def _column(groups: dict[Place, Fields], key: str) -> dict[Place, float]:
@@ -242,12 +236,8 @@ def _read_run(run: Fields, intervals: tuple[str, ...]) -> Run:
     return Run(steps, epochs, sizes, run.one_of("interval", intervals))
 
 
-def _read_cuts(plateau: Fields, progress: Progress) -> PlateauCuts | None:
-    scale, in_use = plateau.number("scale"), plateau.number("scale_in_use")
-    return None if scale == in_use == 1 else PlateauCuts(scale, None if scale == in_use else progress.epoch, in_use)
-
-
-def _read_cooling(cooling: Fields, start_values: dict[Place, float]) -> Cooling:
+def _read_cooling(saved: Fields, start_values: dict[Place, float]) -> Cooling:
+    cooling, on_budget = saved.section("cooling"), "cooling_from_consumed" in saved
     return Cooling(
         step=cooling.count("step"),
         length=cooling.ticks("length"),
@@ -257,6 +247,8 @@ def _read_cooling(cooling: Fields, start_values: dict[Place, float]) -> Cooling:
         start_values=start_values,
         second=cooling.ticks("second") if cooling.is_set("second") else None,
         done=cooling.ticks("done"),
+        consumed=saved.ticks("cooling_from_consumed") if on_budget else None,
+        unit=saved.of_type("cooling_unit", str) if on_budget else "steps",
     )
 
 

@@ -3,118 +3,192 @@
 import copy
 import math
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from lightning_lr.control.adjustments import Adjustment
+from lightning_lr.control.adjustments import A, Adjustments
+from lightning_lr.control.adjustments.base import Adjustment, Carry, Turn
+from lightning_lr.control.adjustments.cooling import Cooling
 from lightning_lr.control.adjustments.group_warmups import GroupWarmups
 from lightning_lr.control.adjustments.manual_scale import ManualScale
 from lightning_lr.control.adjustments.plateau_cuts import PlateauCuts
 from lightning_lr.control.adjustments.recovery import Recovery
+from lightning_lr.control.adjustments.smoothing import Smoothing
 from lightning_lr.control.history import Event, first_value
-from lightning_lr.control.plan import Group, Plan
-from lightning_lr.control.plateau import Plateau
+from lightning_lr.control.plan import Baseline, Group, Place, Plan
+from lightning_lr.control.plateau import Plateau, Readings
 from lightning_lr.control.progress import Progress
-from lightning_lr.control.state import State
+from lightning_lr.control.state import SavedRule, State
 from lightning_lr.schedules.lengths import Length
 
 
 class Decision(NamedTuple):
-    """What a reading led to."""
+    """What a reading of the plateau rule's metric led to."""
 
     improved: bool = False
-    stalled: bool = False  # There was a cut or a stop, which `event` tells of, or the caller must start its cooldown.
+    stalled: bool = False  # The patience ran out. That brought a cut, a stop or the need for a cooldown.
     event: Event | None = None
-    cooldown_reason: str | None = None
+    cooldown_reason: str | None = None  # Set if the caller must start its cooldown.
 
 
 class Controller:
-    """Computes each group's value from the plan and the progress. It needs no optimizer, so reports use it too."""
+    """Owns the state of one rule, and computes each group's value from it.
+
+    Other code asks it questions and tells it events. It needs no optimizer, so the reports use it too.
+    """
 
     def __init__(self, plan: Plan, state: State) -> None:
-        self.state = state
-        self.baseline = state.baseline(plan)
+        self._state = state
+        self.hyperparameter = state.hyperparameter
+        self.set_plan(plan)
+
+    # Questions.
 
     @property
-    def plan(self) -> Plan:
-        return self.baseline.plan
+    def progress(self) -> Progress:
+        return self._state.progress
 
     @property
     def tick(self) -> float:
-        return self.state.progress.tick(self.baseline.interval)
-
-    def values(self, progress: Progress | None = None) -> list[float]:
-        """What an update uses at that progress, if nothing further happens. By default, the next update."""
-        state, baseline = self.state, self.baseline
-        progress = progress or state.progress
-        tick, cuts = progress.tick(baseline.interval), state.cuts
-        adjustments: tuple[Adjustment | None, ...]
-        if state.cooling is not None:  # The curve rests, and a user's function need not work this far.
-            values, adjustments = baseline.peaks, (state.cooling, state.scale, state.recovery)
-        elif state.restart or state.smoothing or state.group_warmups or (cuts and baseline.has_floor):
-            values = baseline.curve.values(tick, baseline.peaks)
-            adjustments = state.restart, state.smoothing, state.group_warmups, cuts, state.scale, state.recovery
-        else:  # Plain factors. `make bench` misses its targets with a further pass over the groups.
-            factor = cuts.scale_at(progress) if cuts else 1.0
-            if state.scale:
-                factor *= state.scale.factor_at(progress)
-            if state.recovery:
-                factor *= state.recovery.scale
-            return baseline.curve.values(tick, baseline.peaks, factor)
-        for adjustment in adjustments:
-            if adjustment is not None:
-                values = adjustment.apply(values, progress, baseline)
-        return values
-
-    def without(self, *adjustments: str) -> "Controller":
-        """A view of the same rule that leaves those adjustments out."""
-        view = copy.copy(self)
-        view.state = replace(self.state, **dict.fromkeys(adjustments))  # type: ignore[arg-type]
-        return view
-
-    def unscaled(self) -> "Controller":
-        return self.without("scale", "recovery")
-
-    def uncut_values(self, progress: Progress) -> list[float]:
-        return self.unscaled().without("cuts", "cooling").values(progress)
-
-    def advance(self, progress: Progress) -> None:
-        """Take up that progress, and record the end of a warmup or cooldown that it has passed."""
-        state = self.state
-        state.progress = progress
-        if state.cooling is not None:
-            self.cool_to(state.cooling.done_at(progress))
-        elif not state.warmed_up and 0 < (warmup := self.baseline.curve.warmup) <= self.tick:
-            state.warmed_up = True
-            event = state.record("warmup_end", value=first_value(self.baseline.at(warmup)))
-            if self.baseline.interval == "step":  # The progress may have leapt.
-                event["step"] = math.ceil(warmup)
-            if self.baseline.interval != self.plan.run.interval:  # The rest of a budget's curve starts here.
-                state.kept_warmup = progress.consumed - (state.restart.origin.consumed if state.restart else 0)
-                self.baseline = state.baseline(self.plan)
-
-    def cool_to(self, done: float) -> None:
-        cooling = self.state.cooling
-        if cooling is not None and not cooling.finished:
-            cooling.done = max(done, cooling.done)
-            if cooling.finished:
-                self.state.record("cooldown_end", value=first_value(self.values()))
+        return self._state.progress.tick(self.baseline.interval)
 
     @property
-    def _may_change_now(self) -> bool:
-        """False while a value is held through an epoch."""
-        return self.baseline.interval != "epoch" or self.state.progress.between_epochs
+    def groups(self) -> list[Group]:
+        return list(self._state.groups)
 
-    def ignores_readings(self, progress: Progress) -> bool:
-        """In a cooldown, after the last stall, and up to and including the end of the warmup."""
+    @property
+    def readings(self) -> Readings:
+        return replace(self._state.readings)
+
+    @property
+    def events(self) -> list[Event]:
+        return list(self._state.history.events)
+
+    @property
+    def event_count(self) -> int:
+        """The number of events so far, with those that the history has dropped."""
+        return len(self._state.history.events) + self._state.history.dropped
+
+    @property
+    def kept_warmup(self) -> float | None:
+        return self._state.kept_warmup
+
+    def adjustment(self, cls: type[A]) -> A | None:
+        return self._state.adjustments.get(cls)
+
+    def values(self, progress: Progress | None = None) -> list[float]:
+        """Return the values at a progress, if nothing further happens. By default, those of the next update."""
+        return self._values(progress or self._state.progress, 1.0)
+
+    def start_values(self, turn: Turn, progress: Progress | None = None) -> dict[Place, float]:
+        """Return the values that a turn starts from. They include only the adjustments that it absorbs."""
+        values = self._state.adjustments.carried(turn, Carry.ABSORBED).applied_to(self.baseline)
+        return dict(zip(self.baseline.places, values(progress or self.progress, 1.0), strict=True))
+
+    def baseline_with(self, groups: list[Group]) -> Baseline:
+        """Return the baseline that the rule would have with other groups."""
+        return replace(self._state, groups=groups).baseline(self.plan)
+
+    @property
+    def ending(self) -> str | None:
+        """Why the rule ends the run, if a cooldown or the plateau rule does."""
+        if self.cooling is not None:
+            return "cooldown" if self.cooling.ends_the_run else None
+        return "plateau" if self._state.readings.exhausted else None
+
+    def ignores_readings(self, progress: Progress | None = None) -> bool:
+        """Say whether a reading would not count: in a cooldown, after the last stall, or until the warmup has ended."""
+        progress = progress or self.progress
         tick, warmup = progress.tick(self.baseline.interval), self.baseline.curve.warmup
-        if self.state.cooling is not None or self.state.readings.exhausted or tick < warmup:
+        if self.cooling is not None or self._state.readings.exhausted or tick < warmup:
             return True
         return 0 < warmup == tick and (self.baseline.interval != "epoch" or progress.between_epochs)
 
+    def saved(self, progress: Progress) -> SavedRule:
+        """Return a copy of the rule at a progress, which may be one batch ahead of the controller's own."""
+        plan, curve, places = self.plan, self.baseline.curve, self.baseline.places
+        values = curve_values = dict.fromkeys(places, 0.0)
+        try:
+            values = dict(zip(places, self.values(progress), strict=True))
+            curve_values = self.start_values(Turn.SMOOTHING, progress)
+        except Exception:  # A user's function that fails here must not cost them the checkpoint.
+            pass
+        state = replace(self._state, progress=progress, readings=self.readings, history=copy.copy(self._state.history))
+        plateau = None if plan.plateau is None else plan.plateau.to_dict()
+        length = None if curve.length == math.inf else curve.length
+        return SavedRule(plan.schedule.to_dict(), plateau, plan.run, state, curve.warmup, length, values, curve_values)
+
+    # Events.
+
+    def record(self, kind: str, **details: Any) -> Event:
+        return self._state.record(kind, **details)
+
+    def record_use(self, value: float) -> None:
+        """Note the value that the first group uses now, for the picture of the run's past."""
+        history, progress = self._state.history, self._state.progress
+        if progress.step >= history.next_sample:
+            history.sample(progress.step, progress.step if self.plan.run.budget is None else progress.consumed, value)
+
+    def set_plan(self, plan: Plan, *, keep_warmup: bool = False) -> None:
+        """Take up a plan. With `keep_warmup`, a warmup that has ended keeps its length."""
+        baseline = self._state.baseline(plan)
+        if keep_warmup and self._state.warmed_up and baseline.curve.warmup not in (0, self.baseline.curve.warmup):
+            self._state.kept_warmup = self.baseline.own_warmup
+            baseline = self._state.baseline(plan)
+        self.plan: Plan = plan
+        self.baseline: Baseline = baseline
+        self._set_adjustments(self._state.adjustments)
+
+    def set_groups(self, groups: list[Group]) -> None:
+        """Take up groups that were added, renamed or given another peak."""
+        self._state.groups = groups
+        self.set_plan(self.plan)
+
+    def adjust(self, adjustment: Adjustment) -> None:
+        """Add an adjustment, or replace the one of its class."""
+        self._set_adjustments(self._state.adjustments.including(adjustment))
+
+    def _set_adjustments(self, adjustments: Adjustments) -> None:
+        self._state.adjustments = adjustments
+        self._values = adjustments.applied_to(self.baseline)
+        self.cooling: Cooling | None = adjustments.get(Cooling)
+
+    def smooth(self, turn: Turn, smoothing: Smoothing | None) -> None:
+        """Start a smoothing from the start values of a turn. With None, end the present smoothing."""
+        adjustments = self._state.adjustments
+        self._set_adjustments(
+            adjustments.after(turn).including(smoothing) if smoothing else adjustments.without(Smoothing)
+        )
+
+    def advance(self, progress: Progress) -> None:
+        """Move to a progress, and record the end of a warmup or a cooldown that lies on the way."""
+        state = self._state
+        state.progress = progress
+        if self.cooling is not None:
+            self.cool_to(self.cooling.done_at(progress))
+        elif not state.warmed_up and 0 < (warmup := self.baseline.curve.warmup) <= self.tick:
+            state.warmed_up = True
+            event = state.record("warmup_end", value=first_value(self.baseline.at(warmup)))
+            if self.baseline.interval == "step":  # The progress may have moved by many steps at once.
+                event["step"] = math.ceil(warmup)
+            if self.baseline.interval != self.plan.run.interval:  # The rest of a budget's curve starts here.
+                state.kept_warmup = progress.consumed - state.origin.consumed
+                self.set_plan(self.plan)
+
+    def begin_cooldown(self, cooling: Cooling, reason: str) -> Event:
+        self.adjust(cooling)
+        return self._state.begin_cooldown(cooling, reason)
+
+    def cool_to(self, done: float) -> None:
+        """Move the cooldown on, so that `done` of its length has passed."""
+        if self.cooling is not None and not self.cooling.finished:
+            self.adjust(cooling := replace(self.cooling, done=max(done, self.cooling.done)))
+            if cooling.finished:
+                self.record("cooldown_end", value=first_value(self.values()))
+
     def observe(self, metric: float, *, cools: bool) -> Decision:
         """Count a reading. `cools` says that the caller has a cooldown for when no cut is left to make."""
-        plateau, readings = self.plan.plateau, self.state.readings
-        if plateau is None or self.ignores_readings(self.state.progress):
+        plateau, readings = self.plan.plateau, self._state.readings
+        if plateau is None or self.ignores_readings():
             return Decision()
         metric, best = plateau._averaged(metric, readings), readings.best
         if not (num_bad_readings := plateau._count(metric, readings)):
@@ -128,54 +202,49 @@ class Controller:
             return Decision(stalled=True, cooldown_reason=f"the metric, at {metric:.6g}, has stopped improving")
         readings.exhausted = True
         details = {"monitor": plateau.monitor, "metric": metric, "cuts": readings.num_cuts}
-        return Decision(stalled=True, event=self.state.record("plateau_stop", **details))
+        return Decision(stalled=True, event=self.record("plateau_stop", **details))
 
     def _cut(self, plateau: Plateau, metric: float, num_bad_readings: int) -> Event | None:
-        """Unless every group is at its floor."""
-        state, peaks = self.state, self.baseline.peaks
-        cuts = state.cuts or PlateauCuts()
+        """Reduce the rate. Return None if every group is already at its floor."""
+        progress, peaks, cuts = self.progress, self.baseline.peaks, self.adjustment(PlateauCuts) or PlateauCuts()
         scales = cuts.scale, cuts.scale * plateau.factor
         if all(map(math.isclose, *(plateau._reduced(peaks, scale, peaks) for scale in scales))) and peaks:
             return None
-        held_epoch = None if self._may_change_now else state.progress.epoch
-        state.cuts = PlateauCuts(scales[1], held_epoch, cuts.scale_at(state.progress))
-        values = self.uncut_values(state.progress)
-        before, after = (first_value(plateau._reduced(values, scale, peaks)) * state.scale_in_use for scale in scales)
-        details = {"monitor": plateau.monitor, "metric": metric, "best": state.readings.best}
-        return state.record("plateau_cut", **details, waited=num_bad_readings, before=before, after=after)
+        tried = (self._state.adjustments.including(PlateauCuts(scale)).applied_to(self.baseline) for scale in scales)
+        before, after = (first_value(values(progress, 1.0)) for values in tried)
+        is_held = self.baseline.interval == "epoch" and not progress.between_epochs
+        self.adjust(PlateauCuts(scales[1], progress.epoch if is_held else None, cuts.scale_at(progress)))
+        details = {"monitor": plateau.monitor, "metric": metric, "best": self._state.readings.best}
+        return self.record("plateau_cut", **details, waited=num_bad_readings, before=before, after=after)
+
+    def set_readings(self, readings: Readings) -> None:
+        """Replace what the plateau rule remembers of its metric."""
+        self._state.readings = readings
 
     def set_scale(self, factor: float, over: float) -> Event | None:
-        """A state and not a command: asking for the scale in use, or the one under way, changes nothing."""
-        state, before = self.state, self.state.manual_scale
-        target = state.scale.factor if state.scale else 1.0
-        if factor == target and (over or before == factor):
+        """Set the user's scale. Return None if that scale is already in use, or already being approached."""
+        scale = self.adjustment(ManualScale) or ManualScale()
+        before = scale.factor_at(self.progress)
+        if factor == scale.factor and (over or before == factor):
             return None
-        state.scale = ManualScale(factor, before, state.progress.step, over)
-        return state.record("scale_set", before=before, after=factor, over=over)
+        self.adjust(ManualScale(factor, before, self.progress.step, over))
+        return self.record("scale_set", before=before, after=factor, over=over)
 
-    def note_skip(self, count: int, reason: str | None) -> Event | None:
-        """Without a reason it is only counted, so that skips cannot crowd the other events out."""
-        self.state.recovery = replace(self.state.recovery or Recovery(), skipped=count)
-        return None if reason is None else self.state.record("skip", count=count, reason=reason)
+    def count_skip(self, count: int) -> None:
+        self.adjust(replace(self.adjustment(Recovery) or Recovery(), skipped=count))
 
-    def rewind(self, to_step: float, factor: float, reason: str) -> Event:
-        """The rate's part in it. The clock goes on."""
-        state, earlier, before = self.state, self.state.recovery or Recovery(), first_value(self.values())
-        state.recovery = replace(earlier, scale=earlier.scale * factor, rewinds=earlier.rewinds + 1)
-        return state.record("rewind", to_step=to_step, before=before, after=before * factor, reason=reason)
-
-    def set_groups(self, groups: list[Group]) -> None:
-        """For groups that were added or given another peak."""
-        self.state.groups = groups
-        self.baseline = self.state.baseline(self.plan)
+    def rewind(self, factor: float, before: float, **details: Any) -> Event:
+        """Lower the values for a rewind. `before` is the first group's value. The progress does not go back."""
+        earlier = self.adjustment(Recovery) or Recovery()
+        self.adjust(replace(earlier, scale=earlier.scale * factor, rewinds=earlier.rewinds + 1))
+        return self.record("rewind", **details, before=before, after=before * factor)
 
     def start_group(self, group: Group, warmup: Length) -> Event:
-        """Let a group that was added during the run take up the curve where it stands."""
-        state, tick = self.state, self.tick
-        if length := self.baseline.span.after(tick - self.baseline.origin).ticks(warmup):
-            earlier = state.group_warmups.spans if state.group_warmups else {}
-            state.group_warmups = GroupWarmups(earlier | {group.place: (tick, length)})
-        if state.cooling is not None:
-            uncooled = self.unscaled().without("cooling").values()
-            state.cooling.start_values[group.place] = uncooled[self.baseline.places.index(group.place)]
-        return state.record("group_joined", group=group.name, peak=group.peak)
+        """Let a group that was added during the run join the curve, or the cooldown, where that stands."""
+        if self.cooling is not None:
+            start = {group.place: self.start_values(Turn.COOLDOWN)[group.place]}
+            self.adjust(replace(self.cooling, start_values=self.cooling.start_values | start))
+        if length := self.baseline.span.after(self.tick - self.baseline.origin).ticks(warmup):
+            earlier = self.adjustment(GroupWarmups) or GroupWarmups({})
+            self.adjust(GroupWarmups(earlier.spans | {group.place: (self.tick, length)}))
+        return self.record("group_joined", group=group.name, peak=group.peak)

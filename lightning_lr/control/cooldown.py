@@ -66,18 +66,24 @@ class Cooldown(Value):
         self.trigger_file = None if trigger_file is None else os.fspath(trigger_file)
 
     def _steps(self, run: Run, step: int) -> int:
-        """Its length when started at `step`. In a run of no known length, a share is one of the steps so far."""
+        """Return the length in steps, for a start at `step`.
+
+        With no known run length, a share is of the steps so far.
+        """
         size, unit = parse(self.length)
         length = f"{size}ep" if unit == "" and run.interval == "epoch" else self.length
         whole = step if run.total_steps is None else run.total_steps
         return int(max(Span(Run(epoch_sizes=run.epoch_sizes), whole, None, start=step).ticks(length), 1))
 
     def _from(self, values: dict[Place, float], step: float, length: float, second: float | None = None) -> Cooling:
-        """Itself, started from those values over `length` steps, or over that many seconds from `second` on."""
+        """Return this cooldown as it starts from `values`.
+
+        With `second`, its length is in seconds from that time on.
+        """
         return Cooling(int(step), length, self.shape, self.end_factor, self.stop, values, second)
 
     def _amount(self, run: Run) -> float:
-        """Its length on the clock of a run with a budget."""
+        """Return the length in the unit of the run's budget."""
         return Span.of(run).ticks(self.length)
 
     def _seconds(self, max_time: float) -> float:

@@ -1,4 +1,4 @@
-"""A plan in words: its phases, and what in it deserves a warning before the run."""
+"""Describes a plan in words: its phases, and the warnings that it deserves before the run."""
 
 import math
 from dataclasses import replace
@@ -13,7 +13,7 @@ _PHASES_IN_A_LINE = 8
 
 
 def phases(baseline: Baseline, most: int, end: int | None) -> list[tuple[str, int, int | None]]:
-    """The name, start and end of the phases before `end`. Those after the first `most` count as one."""
+    """Return the name, start and end of each phase before `end`. The phases after the first `most` count as one."""
     run = baseline.plan.run
     found = [(phase.name, run.position(phase.start)) for phase in islice(baseline.curve.phases(), most + 1)]
     found[most:] = [("and so on", start) for _, start in found[most:]]
@@ -36,26 +36,24 @@ def summary(baseline: Baseline) -> str:
 
 
 def headline(controller: Controller) -> str:
-    state, peaks = controller.state, controller.baseline.peaks
+    peaks = controller.baseline.peaks
     if not peaks:
-        subject = f"{state.hyperparameter}, waiting for its groups,"
+        subject = f"{controller.hyperparameter}, waiting for its groups,"
     elif len(peaks) == 1:
-        subject = f"{state.groups[0].name} (peak {peaks[0]:.4g})"
+        subject = f"{controller.groups[0].name} (peak {peaks[0]:.4g})"
     else:
-        subject = f"{state.hyperparameter} ({len(peaks)} groups, peaks {min(peaks):.4g} to {max(peaks):.4g})"
+        subject = f"{controller.hyperparameter} ({len(peaks)} groups, peaks {min(peaks):.4g} to {max(peaks):.4g})"
     return f"{subject} over {summary(controller.baseline)}"
 
 
 def plan_warnings(controller: Controller) -> list[str]:
-    return [*dict.fromkeys(controller.baseline.span.warnings), *warnings_for(controller, controller.state.groups)]
+    return [*dict.fromkeys(controller.baseline.span.warnings), *warnings_for(controller, controller.groups)]
 
 
 def ignores_peaks(controller: Controller) -> bool:
-    """True of a schedule whose values are absolute."""
-    baseline, state = controller.baseline, controller.state
-    doubled = replace(state, groups=[replace(group, peak=2 * group.peak) for group in state.groups]).baseline(
-        baseline.plan
-    )
+    """Say whether the schedule has absolute values, so that the peaks have no effect."""
+    baseline = controller.baseline
+    doubled = controller.baseline_with([replace(group, peak=2 * group.peak) for group in controller.groups])
     tick = math.ceil(baseline.curve.warmup)
     return any(baseline.at(tick)) and all(map(math.isclose, baseline.at(tick), doubled.at(tick)))
 
@@ -67,7 +65,7 @@ def warnings_for(controller: Controller, groups: list[Group]) -> list[str]:
     if curve.length is not None and curve.in_peak is not InPeak.PROPORTIONAL:
         end = curve.at(curve.length, 0.0)
     lowest = min((group for group in groups if group.peak), key=lambda group: group.peak, default=None)
-    if controller.state.hyperparameter != "lr" or lowest is None or end <= lowest.peak:
+    if controller.hyperparameter != "lr" or lowest is None or end <= lowest.peak:
         return []
     return [
         f"end_value={end:.4g} lies above the peak of {lowest.name} ({lowest.peak:.4g}), so that rate rises "
@@ -83,19 +81,19 @@ def idle_epoch(epoch: int, tense: str = "will be") -> str:
 
 
 def foreseen_idle_epoch(controller: Controller) -> str | None:
-    """The two common causes: a warmup by epochs from 0, and a schedule that ends before the run."""
-    state, run, end = controller.state, controller.plan.run, controller.baseline.curve.length
-    if state.hyperparameter != "lr" or state.cooling is not None or not any(controller.baseline.peaks):
+    """Return a warning if a whole epoch will have a rate of 0, in a warmup by epochs or after the schedule's end."""
+    run, end = controller.plan.run, controller.baseline.curve.length
+    if controller.hyperparameter != "lr" or controller.cooling is not None or not any(controller.baseline.peaks):
         return None
     if run.total is not None and controller.tick >= run.total:
         return None
     if run.interval == "epoch" and not any(controller.values()):
-        return idle_epoch(state.progress.epoch)
+        return idle_epoch(controller.progress.epoch)
     if end is None or run.total is None or end >= run.total or any(controller.values(Progress.at_tick(end))):
         return None
     if run.interval == "epoch":
-        return idle_epoch(max(math.ceil(end), state.progress.epoch))
+        return idle_epoch(max(math.ceil(end), controller.progress.epoch))
     if not run.epoch_sizes or run.budget is not None:
         return None
-    epoch = max(math.ceil(run.epoch_at(math.ceil(end))), state.progress.epoch)
+    epoch = max(math.ceil(run.epoch_at(math.ceil(end))), controller.progress.epoch)
     return idle_epoch(epoch) if run.step_at(epoch + 1) <= run.total else None

@@ -36,7 +36,7 @@ class Level:
 
 
 @dataclass
-class Watch:
+class DivergenceDetector:
     """The recent gradient norms and losses of a run."""
 
     norms: dict[int, list[float]] = field(default_factory=dict)  # By the optimizer's index.
@@ -142,7 +142,7 @@ class Watch:
         }
 
     @classmethod
-    def from_dict(cls, state: object) -> "Watch":
+    def from_dict(cls, state: object) -> "DivergenceDetector":
         saved = Fields(state, "recovery")
         return cls(
             norms={pair.count(0): pair.numbers(1) for pair in saved.sections("norms")},

@@ -18,7 +18,7 @@ def damaged(reason: str) -> ValueError:
 
 
 class Fields:
-    """A saved dict, or a list by its indices. Each method returns one entry, checked."""
+    """Wraps a saved dict or list. Each method checks one entry and returns it."""
 
     def __init__(self, saved: object, path: str) -> None:
         if not isinstance(saved, dict | list | tuple):
@@ -58,14 +58,14 @@ class Fields:
         return self.number(key, highest=_LARGEST_COUNT)
 
     def count(self, key: str | int, lowest: int = 0) -> int:
-        """A whole float is one too: `max_steps=1e4` was saved as such."""
+        """Return a whole number. It may be saved as a float, as `max_steps=1e4` was."""
         return int(self.checked(key, self.number(key, lowest, _LARGEST_COUNT) % 1 == 0))
 
     def section(self, key: str | int) -> "Fields":
         return Fields(self.raw(key), f"{self._path}.{key}")
 
     def numbers(self, key: str | int) -> list[float]:
-        """Of either sign."""
+        """Return a list of numbers, which may be negative."""
         return [self.section(key).number(index, -_LARGEST_NUMBER) for index in range(len(self.items(key)))]
 
     def items(self, key: str | int) -> list[Any]:

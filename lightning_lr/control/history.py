@@ -1,4 +1,4 @@
-"""What happened to the rate, in bounded size: events, and a thinned record of the values."""
+"""Records what happened to the rate: the events, and a sample of the values. Both have a bounded size."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -63,7 +63,7 @@ _SENTENCES = {
 
 
 def first_value(values: Iterable[float]) -> float:
-    """The one that events quote. A rule that is still waiting for its groups has none."""
+    """Return the first group's value, which events quote. It is 0 while a rule waits for its groups."""
     return next(iter(values), 0.0)
 
 

@@ -1,4 +1,4 @@
-"""What the launched code asks for, before anything has happened."""
+"""The plan of a rule, which is what the launched code asks for before anything has happened."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -15,7 +15,7 @@ Place = tuple[int, int]
 """The index of an optimizer, and that of a parameter group within it."""
 
 
-@dataclass
+@dataclass(frozen=True)
 class Group:
     place: Place
     name: str
@@ -42,25 +42,26 @@ class Plan:
 
 
 class Baseline:
-    """A plan converted to ticks, for these groups: the values before any adjustment."""
+    """Gives the values of a plan for these groups, before any adjustment. All its lengths are converted to ticks."""
 
-    def __init__(
-        self, plan: Plan, groups: list[Group], kept_warmup: float | None, origin: Progress | None = None
-    ) -> None:
+    def __init__(self, plan: Plan, groups: list[Group], kept_warmup: float | None, origin: Progress) -> None:
         self.plan, self.interval = plan, plan.run.interval
         self.places, self.peaks = [group.place for group in groups], [group.peak for group in groups]
         self.has_floor = plan.plateau is not None and plan.plateau._has_floor
         span = Span.of(plan.run, self.peaks[0] if groups else 1.0, kept_warmup)
-        if start := origin.tick(self.interval) if origin else 0:
+        if start := origin.tick(self.interval):
             left = span.after(start).available
             span = replace(span, start=start, percent_base=left, available=left)
         self.span = replace(span, groups=tuple(GroupSettings(g.place[0], g.peak, g.settings) for g in groups))
         curve = resolve(plan.schedule, self.span)
         if self.span.step_warmups and kept_warmup is None:
             self.interval = "step"  # Until the warmup has ended. Only then is its share of the budget known.
-        self.origin = origin.tick(self.interval) if origin else 0
+        self.origin = origin.tick(self.interval)
         self.own_warmup = curve.warmup
         self.curve: Curve = Delayed(curve, self.origin) if self.origin else curve
 
     def at(self, tick: float) -> list[float]:
         return self.curve.values(tick, self.peaks)
+
+    def values(self, progress: Progress, factor: float) -> list[float]:
+        return self.curve.values(progress.tick(self.interval), self.peaks, factor)

@@ -10,14 +10,14 @@ from lightning_lr.schedules.value import Value
 
 @dataclass
 class Readings:
-    """What a plateau rule remembers of its metric."""
+    """Holds what a plateau rule remembers of its metric."""
 
     best: float | None = None
     num_bad_readings: int = 0
     cooldown_counter: int = 0
     count: int = 0
     recent: list[float] = field(default_factory=list)  # The earlier readings that the next one is averaged with.
-    num_cuts: int = 0  # With those that the floor made void.
+    num_cuts: int = 0  # It includes the cuts that the floor made void.
     exhausted: bool = False  # It has stalled after its last cut.
 
 
@@ -92,7 +92,7 @@ class Plateau(Value):
         self.restore_best = checks.flag("restore_best", restore_best)
 
     def _averaged(self, metric: float, readings: Readings) -> float:
-        """One that is not finite is bad by itself, and does not spoil the later means."""
+        """Return the mean of the latest readings. A reading that is not finite is returned as it is, and not kept."""
         if not math.isfinite(metric):
             return metric
         latest = [*readings.recent, metric][-self.window :]
@@ -106,7 +106,7 @@ class Plateau(Value):
         return metric < best - margin if self.mode == "min" else metric > best + margin
 
     def _count(self, metric: float, readings: Readings) -> int:
-        """Where this reading makes a cut due, how many bad ones there were in a row. Otherwise 0."""
+        """Count a reading. Return the number of bad readings in a row if a cut is due, and otherwise 0."""
         readings.count += 1
         if self._improves(metric, readings.best):
             readings.best, readings.num_bad_readings = metric, 0

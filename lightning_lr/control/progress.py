@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 @dataclass(slots=True)
 class Progress:
-    """One clock, which a plan reads in its own unit."""
+    """Says how far a run has come, in steps, epochs and the unit of its budget."""
 
     step: float = 0
     epoch: int = 0
@@ -15,7 +15,7 @@ class Progress:
 
     @classmethod
     def at_tick(cls, tick: float) -> "Progress":
-        """For a look at a plan: it reads as that tick in any unit."""
+        """Return a progress that stands at that tick in every unit, for looking a value up in a plan."""
         return cls(tick, math.ceil(tick), tick, tick)
 
     def tick(self, interval: str) -> float:

@@ -1,10 +1,12 @@
-"""Continuing from saved state, under the same plan or another."""
+"""Continues a rule from its saved state, under the same plan or another."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from lightning_lr.control.adjustments.base import Turn
+from lightning_lr.control.adjustments.plateau_cuts import PlateauCuts
 from lightning_lr.control.adjustments.restart import Restart
 from lightning_lr.control.adjustments.smoothing import Smoothing
 from lightning_lr.control.controller import Controller
@@ -24,7 +26,7 @@ _GROUPS_NAMED = 3
 def resume(
     plan: Plan, groups: list[Group], saved: SavedRule, on_change: str, ownership_changes: Sequence[str] = ()
 ) -> tuple[Controller, str | None]:
-    """The controller that continues `saved`, and a warning where the launched `plan` or `groups` differ."""
+    """Return the controller that continues `saved`, and a warning if the launched `plan` or `groups` differ."""
     before = {group.place: group for group in saved.state.groups}
     new_peaks = {g.place: g for g in groups if g.place in before and not _same_peak(g, before[g.place])}
     curve_changes = _curve_changes(plan, saved) + _peak_changes(new_peaks, before)
@@ -35,26 +37,26 @@ def resume(
     if changes and on_change == "keep":
         plan = _saved_plan(plan, saved)
     else:
-        state.groups = [new_peaks.get(group.place, group) for group in state.groups]
-        _follow_plateau(state, plan, saved)
-        if curve_changes and on_change == "restart" and (state.cooling is None or state.cooling.finished):
-            restart(state, plan, saved.unscaled_values)
+        state = replace(state, groups=[new_peaks.get(group.place, group) for group in state.groups])
+        state = _with_plateau_followed(state, plan, saved)
+        if curve_changes and on_change == "restart" and (saved.cooling is None or saved.cooling.finished):
+            state = restarted(state, plan, saved.start_values(Turn.RESTART))
         elif curve_changes:
-            if plan.run.interval != saved.run.interval:
-                state.restart = None
-            state.smoothing, state.kept_warmup = None, _warmup_to_keep(plan, saved)
+            left = state.adjustments.without(Smoothing)
+            left = left if plan.run.interval == saved.run.interval else left.without(Restart)
+            state = replace(state, adjustments=left, kept_warmup=_warmup_to_keep(plan, saved))
     controller = Controller(plan, state)
-    if not changes or not state.groups:
+    if not changes or not groups:
         return controller, None
 
-    if on_change == "smooth" and state.cooling is None:
-        state.smoothing = _smoothing(controller, saved) or state.smoothing
+    if on_change == "smooth" and controller.cooling is None and (smoothing := _smoothing(controller, saved)):
+        controller.smooth(Turn.SMOOTHING, smoothing)
     shown = next(
         (index for index, group in enumerate(state.groups) if group.place in new_peaks or group.place not in before), 0
     )
     new = controller.values()[shown]
     old = saved.values.get(state.groups[shown].place, new)
-    state.record("plan_change", changes=changes, on_change=on_change, before=old, after=new)
+    controller.record("plan_change", changes=changes, on_change=on_change, before=old, after=new)
     return controller, (
         f"The plan differs from the one saved at step {state.progress.step:.0f}: {'; '.join(changes)}. With "
         f"on_change={on_change!r}, {state.groups[shown].name} was {old:.4g} and is now {new:.4g}."
@@ -62,23 +64,22 @@ def resume(
     )
 
 
-def restart(state: State, plan: Plan, start_values: dict[Place, float]) -> None:
-    """The schedule runs over what is left of the run. The plateau rule and recovery start afresh too."""
+def restarted(state: State, plan: Plan, start_values: dict[Place, float]) -> State:
+    """Return the state with the schedule started again, over what is left of the run."""
     if plan.run.total is not None and state.progress.tick(plan.run.interval) >= plan.run.total:
         raise ValueError(
             'on_change="restart" runs the schedule over the rest of the run, and none is left: raise its limit.'
         )
-    state.restart, state.readings = Restart(replace(state.progress), start_values), Readings()
-    state.warmed_up, state.kept_warmup, state.smoothing, state.cuts, state.cooling = False, None, None, None, None
-    state.recovery = None
+    adjustments = state.adjustments.after(Turn.RESTART).including(Restart(replace(state.progress), start_values))
+    return replace(state, warmed_up=False, kept_warmup=None, readings=Readings(), adjustments=adjustments)
 
 
 def _warmup_to_keep(plan: Plan, saved: SavedRule) -> float | None:
     if not saved.state.warmed_up:
         return None
     old, new, ticks = saved.run, plan.run, saved.warmup
-    if saved.state.restart is not None and old.interval == new.interval:
-        return ticks - saved.state.restart.origin.tick(old.interval)
+    if saved.state.origin.step and old.interval == new.interval:
+        return ticks - saved.state.origin.tick(old.interval)
     if old.interval != new.interval:
         if old.budget is not None or new.budget is not None:
             return None
@@ -89,7 +90,7 @@ def _warmup_to_keep(plan: Plan, saved: SavedRule) -> float | None:
 
 
 def _same_peak(group: Group, old: Group) -> bool:
-    """A peak that the LR finder set within the fit is not set again, and stands if the code has not changed."""
+    """Say whether a group keeps its saved peak. A peak from the LR finder stays while the code has not changed."""
     # A float32 tensor and a float hold one rate to seven digits.
     unchanged_code = group.peak == group.launched and math.isclose(group.launched, old.launched, rel_tol=1e-7)
     return unchanged_code or math.isclose(group.peak, old.peak, rel_tol=1e-7)
@@ -101,11 +102,11 @@ def _curve_changes(plan: Plan, saved: SavedRule) -> list[str]:
         changes.append(f"the schedule was {describe_form(saved.schedule)} and is {describe_form(form)}")
     if plan.run.interval != saved.run.interval:
         return [*changes, f"the interval was {saved.run.interval!r} and is {plan.run.interval!r}"]
-    return changes + run_changes(plan, saved.run, saved.tick, bool(changes or saved.state.smoothing))
+    return changes + run_changes(plan, saved.run, saved.tick, bool(changes or saved.state.adjustments.get(Smoothing)))
 
 
 def run_changes(plan: Plan, old: Run, tick: float, total_matters: bool) -> list[str]:
-    """How the plan's run differs from `old`, as far as that moves the curve."""
+    """List in words how the plan's run differs from `old`, as far as that moves the curve."""
     changes, new = [], plan.run
     if new.total != old.total and (total_matters or plan.needs_total or _moves(plan, old, tick)):
         was, now = ("unknown" if run.total is None else f"{run.total:.15g} {run.interval}s" for run in (old, new))
@@ -117,7 +118,7 @@ def run_changes(plan: Plan, old: Run, tick: float, total_matters: bool) -> list[
 
 
 def _moves(plan: Plan, old: Run, tick: float) -> bool:
-    """A user's function may do without the total, and still use it where it is given."""
+    """Say whether another total moves the curve. A user's function may use the total without needing it."""
     if not plan.schedule._may_use_total:
         return False
     if plan.needs_epoch_sizes:
@@ -136,9 +137,9 @@ def _peak_changes(new_peaks: dict[Place, Group], before: dict[Place, Group]) -> 
 
 
 def a_few(changes: list[str]) -> list[str]:
-    """One line must do for hundreds of groups."""
+    """Shorten a list of changes, so that one line is enough for hundreds of groups."""
     more = len(changes) - _GROUPS_NAMED
-    return changes[:_GROUPS_NAMED] + ([f"so for {more} more groups"] if more > 0 else [])
+    return changes[:_GROUPS_NAMED] + ([f"and the same for {more} more groups"] if more > 0 else [])
 
 
 def _plateau_changes(plan: Plan, saved: SavedRule) -> list[str]:
@@ -157,31 +158,36 @@ def _saved_plan(plan: Plan, saved: SavedRule) -> Plan:
     return Plan(schedule, plateau, saved.run)
 
 
-def _follow_plateau(state: State, plan: Plan, saved: SavedRule) -> None:
+def _with_plateau_followed(state: State, plan: Plan, saved: SavedRule) -> State:
+    readings = state.readings
     if plan.plateau is None:
-        state.readings, state.cuts = Readings(), None
-    elif saved.plateau is not None and goal_of(plan.plateau.to_dict()) != goal_of(saved.plateau):
-        state.readings = Readings(cooldown_counter=state.readings.cooldown_counter, num_cuts=state.readings.num_cuts)
-    elif plan.plateau.max_cuts is None or plan.plateau.max_cuts > state.readings.num_cuts:
-        state.readings.exhausted = False
+        return replace(state, readings=Readings(), adjustments=state.adjustments.without(PlateauCuts))
+    if saved.plateau is not None and goal_of(plan.plateau.to_dict()) != goal_of(saved.plateau):
+        readings = Readings(cooldown_counter=readings.cooldown_counter, num_cuts=readings.num_cuts)
+    elif plan.plateau.max_cuts is None or plan.plateau.max_cuts > readings.num_cuts:
+        readings = replace(readings, exhausted=False)
+    return replace(state, readings=readings)
 
 
 def goal_of(plateau: dict[str, Any] | None) -> tuple[object, object]:
-    """The monitor and the mode in a plateau rule's dict form."""
+    """Return the monitor and the mode from the dict form of a plateau rule."""
     arguments = (plateau or {}).get("init_args", {})
     return arguments.get("monitor"), arguments.get("mode")
 
 
 def _smoothing(controller: Controller, saved: SavedRule) -> Smoothing | None:
-    state, baseline, tick = controller.state, controller.baseline, controller.tick
+    baseline, tick = controller.baseline, controller.tick
     pairs = zip(baseline.places, controller.values(), strict=True)
     no_jump = all(math.isclose(saved.values.get(place, value), value, rel_tol=1e-12) for place, value in pairs)
     if no_jump and (not _has_decayed(saved) or baseline.curve.length == saved.length):
         return None
-    warming_up = state.group_warmups.shares(tick) if state.group_warmups else {}
-    # Cuts that the new plan drops become part of the starting value.
-    values = saved.unscaled_values if controller.plan.plateau is None else saved.uncut_values
-    smoothing = Smoothing(tick, {place: value for place, value in values.items() if place not in warming_up})
+    values, cuts = saved.curve_values, saved.state.adjustments.get(PlateauCuts)
+    if cuts and saved.plateau and controller.plan.plateau is None:  # The start values take the dropped cuts over.
+        peaks = {group.place: group.peak for group in saved.state.groups}
+        uncut, scale = [values.get(place, 0.0) for place in peaks], cuts.scale_at(controller.progress)
+        cut = Plateau.from_dict(saved.plateau)._reduced(uncut, scale, list(peaks.values()))
+        values = values | {place: value for place, value in zip(peaks, cut, strict=True) if place in values}
+    smoothing = Smoothing(tick, values)
     end = smoothing.end(baseline)
     if _has_decayed(saved) or end is None or end <= tick:
         cause = "the saved run had already decayed to its end" if _has_decayed(saved) else "no end lies ahead"
@@ -194,18 +200,19 @@ def _smoothing(controller: Controller, saved: SavedRule) -> Smoothing | None:
 
 def _has_decayed(saved: SavedRule) -> bool:
     ended = saved.length is not None and saved.tick >= saved.length
-    return ended and any(saved.uncut_values[group.place] != group.peak for group in saved.state.groups)
+    return ended and any(saved.curve_values.get(g.place, g.peak) != g.peak for g in saved.state.groups)
 
 
 def _outlook(controller: Controller, launched: Run, on_change: str) -> str:
-    state, end, unit = controller.state, controller.baseline.curve.length, controller.baseline.interval
-    if state.cooling is not None:
+    end, unit = controller.baseline.curve.length, controller.baseline.interval
+    restart, warmup = controller.adjustment(Restart), controller.kept_warmup
+    if controller.cooling is not None:
         return " The cooldown goes on from the value in use."
     if on_change == "keep" and end is not None and (launched.total is None or end < launched.total):
         last = controller.values(Progress.at_tick(end))[0]
         return f" The saved plan ends at {unit} {end:.0f}, and holds {last:.4g} from there."
-    if on_change == "restart" and state.restart is not None and state.restart.origin == state.progress:
+    if on_change == "restart" and restart is not None and restart.origin == controller.progress:
         return " The schedule starts again from here."
-    held = f" The warmup has ended and keeps its {state.kept_warmup:.0f} {unit}s." if state.kept_warmup else ""
+    held = f" The warmup has ended and keeps its {warmup:.0f} {unit}s." if warmup else ""
     others = " or ".join(repr(other) for other in options_of(OnChange) if other != on_change)
     return f"{held} The other choices are {others}."

@@ -1,15 +1,12 @@
 """What has happened to one rule so far. `codec.py` says how it is saved."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from lightning_lr.control.adjustments import Adjustments
+from lightning_lr.control.adjustments.base import Turn
 from lightning_lr.control.adjustments.cooling import Cooling
-from lightning_lr.control.adjustments.group_warmups import GroupWarmups
-from lightning_lr.control.adjustments.manual_scale import ManualScale
-from lightning_lr.control.adjustments.plateau_cuts import PlateauCuts
-from lightning_lr.control.adjustments.recovery import Recovery
 from lightning_lr.control.adjustments.restart import Restart
-from lightning_lr.control.adjustments.smoothing import Smoothing
 from lightning_lr.control.history import Event, History, first_value
 from lightning_lr.control.plan import Baseline, Group, Place, Plan
 from lightning_lr.control.plateau import Readings
@@ -19,6 +16,8 @@ from lightning_lr.schedules.run import Run
 
 @dataclass
 class State:
+    """The state of one rule. Once a `Controller` has it, nothing else reads or writes it."""
+
     hyperparameter: str
     groups: list[Group]
     progress: Progress = field(default_factory=Progress)
@@ -26,17 +25,16 @@ class State:
     kept_warmup: float | None = None  # The length of a warmup that had ended when the plan changed.
     readings: Readings = field(default_factory=Readings)
     history: History = field(default_factory=History)
-    # The adjustments, in the order in which they apply.
-    restart: Restart | None = None
-    smoothing: Smoothing | None = None
-    group_warmups: GroupWarmups | None = None
-    cuts: PlateauCuts | None = None
-    cooling: Cooling | None = None
-    scale: ManualScale | None = None
-    recovery: Recovery | None = None
+    adjustments: Adjustments = field(default_factory=Adjustments)
+
+    @property
+    def origin(self) -> Progress:
+        """The progress at which the curve starts."""
+        restart = self.adjustments.get(Restart)
+        return restart.origin if restart else Progress()
 
     def baseline(self, plan: Plan) -> Baseline:
-        return Baseline(plan, self.groups, self.kept_warmup, self.restart.origin if self.restart else None)
+        return Baseline(plan, self.groups, self.kept_warmup, self.origin)
 
     def record(self, kind: str, **details: Any) -> Event:
         event = {"kind": kind, "step": self.progress.step, "epoch": self.progress.epoch, **details}
@@ -44,25 +42,21 @@ class State:
         self.history.add(event)
         return event
 
-    @property
-    def manual_scale(self) -> float:
-        return self.scale.factor_at(self.progress) if self.scale else 1.0
-
-    @property
-    def scale_in_use(self) -> float:
-        """The factors that apply to everything else, a cooldown included."""
-        return self.manual_scale * (self.recovery.scale if self.recovery else 1.0)
-
     def begin_cooldown(self, cooling: Cooling, reason: str) -> Event:
-        self.cooling = cooling
+        self.adjustments = self.adjustments.including(cooling)
         unit = cooling.unit if cooling.second is None else "seconds"
-        value = first_value(cooling.start_values.values()) * self.scale_in_use
+        value = first_value(cooling.start_values.values()) * self.adjustments.factor_on_top(
+            Turn.COOLDOWN, self.progress
+        )
         return self.record("cooldown_start", length=cooling.length, unit=unit, value=value, reason=reason)
 
 
 @dataclass
 class SavedRule:
-    """A rule as a checkpoint has it. The plan stays in its dict form, since its classes may not be defined here."""
+    """A rule as a checkpoint holds it. The plan stays in its dict form, since its classes may not be defined here.
+
+    The methods that change it prepare a resume. Call them before a `Controller` takes its state over.
+    """
 
     schedule: dict[str, Any]
     plateau: dict[str, Any] | None
@@ -71,12 +65,37 @@ class SavedRule:
     warmup: float  # The curve's warmup and length, in ticks.
     length: float | None
     values: dict[Place, float]  # What the next update would have used.
-    uncut_values: dict[Place, float]  # The same before plateau cuts, any cooldown, the manual scale and rewinds.
+    curve_values: dict[Place, float]  # The same without the adjustments that stay on top of a smoothing.
 
     @property
     def tick(self) -> float:
         return self.state.progress.tick(self.run.interval)
 
     @property
-    def unscaled_values(self) -> dict[Place, float]:
-        return {place: value / self.state.scale_in_use for place, value in self.values.items()}
+    def cooling(self) -> Cooling | None:
+        return self.state.adjustments.get(Cooling)
+
+    def start_values(self, turn: Turn) -> dict[Place, float]:
+        """Return the values that a restart or a cooldown starts from."""
+        factor = self.state.adjustments.factor_on_top(turn, self.state.progress)
+        return {place: value / factor for place, value in self.values.items()}
+
+    def move_to(self, progress: Progress) -> None:
+        self.state.progress = progress
+
+    def begin_cooldown(self, cooling: Cooling, reason: str) -> Event:
+        return self.state.begin_cooldown(cooling, reason)
+
+    def leave_cooldown(self) -> None:
+        self.state.adjustments = self.state.adjustments.without(Cooling)
+
+    def reopen_plateau(self) -> None:
+        """Let a plateau rule that has ended the run count readings again."""
+        self.state.readings.exhausted = False
+
+    def add_values(self, held: dict[Place, float]) -> None:
+        """Let groups that the saved rule did not own start from the values that they hold."""
+        self.values, self.curve_values = held | self.values, held | self.curve_values
+        if (cooling := self.cooling) is not None:
+            cooling = replace(cooling, start_values=held | cooling.start_values)
+            self.state.adjustments = self.state.adjustments.including(cooling)

@@ -1,1 +1,1 @@
-"""Reading and writing parameter groups, with or without Lightning."""
+"""Reads and writes parameter groups, with or without Lightning."""

@@ -1,4 +1,4 @@
-"""The slots that one rule owns: finding them, writing them and noticing other writers."""
+"""Finds the slots that one rule owns, writes them, and notices when other code writes them."""
 
 import math
 from collections import Counter
@@ -31,9 +31,9 @@ def normalize_hyperparameter(name: object) -> str:
 
 
 class Binding:
-    """It reads each group's peak when it adopts the group: those that exist now, and later ones when asked.
+    """Holds the slots of one rule. It reads the peak of a group when it adopts that group.
 
-    `is_anothers` tells the later ones that it must leave alone.
+    It adopts the groups that exist now, and later ones when asked, unless `is_anothers` says that other code owns them.
     """
 
     def __init__(
@@ -59,19 +59,25 @@ class Binding:
         # would cost several times as much through their slots.
         self._whole_optimizer: Optimizer | None = None
         self._multiplier = 1.0
-        self.found_factor = 1.0  # From a peak search. Unlike the multiplier, it is not part of the launched code.
+        self.found_factor = 1.0  # A peak search sets it. Unlike the multiplier, it is not part of the launched code.
         self._value_of = itemgetter(hyperparameter)
         self._is_anothers: Callable[[dict[str, Any]], bool] | None = None
         self.adopt_new_groups()
         self._is_anothers = is_anothers
 
     def read_again(self) -> None:
-        """Take up what other code has done to the groups, before anything was written or loaded."""
+        """Read the groups again, since other code may have changed them.
+
+        Call it before anything is written or loaded.
+        """
         self.slots, self._adopted = [], [0] * len(self.optimizers)
         self.adopt_new_groups()
 
     def continue_from(self, old: "Binding", last_used: list[float]) -> None:
-        """After the optimizers were replaced: a group that carries a scheduled value carries that value's peak."""
+        """Find the peaks after the optimizers were replaced.
+
+        A group that holds a scheduled value gets that value's peak.
+        """
         carried = [*zip(old.slots, old.written, strict=True), *zip(old.slots, last_used, strict=False)]
         for slot in self.slots:
             if any(earlier.place == slot.place and earlier.launched == slot.value() for earlier in old.slots):
@@ -144,7 +150,7 @@ class Binding:
         ]
 
     def missing(self) -> list[int | str]:
-        """The selected groups that no optimizer has."""
+        """Return the selected groups that no optimizer has."""
         groups = [pair for number in self.chosen for pair in enumerate(self.optimizers[number].param_groups)]
         return [w for w in self.selection or () if not any(_matches(w, index, group) for index, group in groups)]
 
@@ -157,7 +163,7 @@ class Binding:
         )
 
     def groups(self) -> list[Group]:
-        """The controller's record of each slot."""
+        """Return a record of each slot, for the controller."""
         pairs, found = zip(self.slots, self.names, strict=True), self.found_factor
         scaled = ((slot, name, slot.scale * self._multiplier) for slot, name in pairs)
         return [
@@ -165,8 +171,15 @@ class Binding:
             for slot, name, by in scaled
         ]
 
+    def set_launched(self, groups: list[Group]) -> None:
+        """Give the slots the peaks that these groups were launched with, whatever the optimizer holds now."""
+        launched = {group.place: group.launched for group in groups}
+        for slot in self.slots:
+            if slot.place in launched and slot.scale:
+                slot.peak = slot.launched = launched[slot.place] / slot.scale
+
     def set_highest_peak(self, peak: float, late: Container[Place]) -> None:
-        """All groups, later ones too, keep their ratio to the highest that was launched."""
+        """Scale the peaks so that the highest launched one becomes `peak`. Later groups are scaled alike."""
         highest = max((slot.peak * slot.scale for slot in self.slots if slot.place not in late), default=0)
         if not highest:
             raise ValueError(
@@ -191,7 +204,7 @@ class Binding:
             self._fill([value for slot, value in zip(self.slots, values, strict=True) if slot.tensor is not None])
 
     def _fill(self, values: list[float]) -> None:
-        """The values travel as kernel arguments: nothing is copied to the device or read back from it."""
+        """Write the tensor rates. The values are kernel arguments, so nothing is copied to or from the device."""
         if len(values) == 1:
             self._tensors[0].fill_(values[0])
         else:
@@ -200,7 +213,7 @@ class Binding:
         self._versions = [tensor._version for tensor in self._tensors]
 
     def overwritten(self) -> list[int]:
-        """Which slots no longer hold what was last written."""
+        """Return the indices of the slots that no longer hold what was last written."""
         whole = self._whole_optimizer
         if whole is not None and list(map(self._value_of, whole.param_groups)) == self.written:
             return []
@@ -224,7 +237,7 @@ def _matches(wanted: int | str, index: int, group: dict[str, Any]) -> bool:
 
 
 def group_labels(optimizer: Optimizer) -> list[str]:
-    """Each group's name, or its index where it has none. Equal names get the index added."""
+    """Return each group's name, or its index if it has none. Equal names get the index added."""
     labels = [str(group.get("name", index)) for index, group in enumerate(optimizer.param_groups)]
     counts = Counter(labels)
     return [label if counts[label] == 1 else f"{label}-{index}" for index, label in enumerate(labels)]

@@ -1,4 +1,4 @@
-"""How deep each parameter lies: 0 for the embeddings, 1 to `n` for the blocks, `n + 1` for the head."""
+"""Finds how deep each parameter lies: 0 for the embeddings, 1 to `n` for the blocks, and `n + 1` for the head."""
 
 import re
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ _EMBEDDING = re.compile(r"embed|(^|_)(emb|wte|wpe|stem|cls_token)($|_)")
 
 
 def parameter_depths(model: nn.Module, blocks: Blocks | None) -> tuple[dict[nn.Parameter, int], int]:
-    """Each parameter's depth, and the head's. A tied parameter takes its lowest."""
+    """Return the depth of each parameter, and that of the head. A tied parameter takes its lowest depth."""
     names = _found_blocks(model) if blocks is None else _named_blocks(model, blocks)
     top = len(names) + 1
     depths: dict[nn.Parameter, int] = {}
@@ -29,7 +29,7 @@ def parameter_depths(model: nn.Module, blocks: Blocks | None) -> tuple[dict[nn.P
 
 
 def _outside_depth(name: str, blocks: list[str], passed: int) -> int:
-    """By its name where that tells, since modules may be registered in any order, and else by its position."""
+    """Return the depth of a parameter outside the blocks. Its name decides if it can, and otherwise its position."""
     path, blocks_path = name.split("."), blocks[0].split(".")
     shared = next((i for i, (a, b) in enumerate(zip(path, blocks_path, strict=False)) if a != b), 0)
     own = [part.lower() for part in path[shared:]]
@@ -64,7 +64,7 @@ def _found_blocks(model: nn.Module) -> list[str]:
 
 
 def _is_stack(module: nn.Module) -> bool:
-    """A container of modules of one class, each made of further modules with parameters."""
+    """Say whether a module is a container of blocks: modules of one class, whose children have parameters."""
     if not isinstance(module, nn.ModuleList | nn.Sequential) or len({type(child) for child in module}) != 1:
         return False
     return all(any(any(True for _ in part.parameters()) for part in child.children()) for child in module)

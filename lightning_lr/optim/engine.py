@@ -1,14 +1,15 @@
-"""One rule at work on real optimizers. The callback and `ScheduledLR` both drive it."""
+"""Applies one rule to real optimizers. The callback and `ScheduledLR` both use it."""
 
 import math
 from collections.abc import Container, Sequence
 from dataclasses import replace
 
+from lightning_lr.control.adjustments.plateau_cuts import PlateauCuts
 from lightning_lr.control.controller import Controller
 from lightning_lr.control.history import Event
 from lightning_lr.control.plan import Group, Place, Plan
 from lightning_lr.control.progress import Progress
-from lightning_lr.control.resume import a_few, restart, resume
+from lightning_lr.control.resume import a_few, restarted, resume
 from lightning_lr.control.state import SavedRule, State
 from lightning_lr.optim.binding import Binding
 from lightning_lr.schedules.lengths import Length
@@ -44,65 +45,56 @@ class Engine:
         groups, known = binding.groups(), {group.place: group for group in saved.state.groups} if saved else {}
         if saved is None:
             state = State(binding.hyperparameter, groups, progress)
-            if on_change == "restart" and progress.step:  # From a checkpoint that was made without this rule.
-                restart(state, plan, self.held_values())
+            if on_change == "restart" and progress.step:  # The checkpoint was made without this rule.
+                state = restarted(state, plan, self.held_values())
             self.controller = Controller(plan, state)
         else:
             groups = [
                 replace(known[g.place], settings=g.settings) if g.place in late and g.place in known else g
                 for g in groups
             ]
-            cuts = "" if saved.state.cuts is None else ", which takes on its plateau cuts"
+            cuts = ", which takes on its plateau cuts" if saved.state.adjustments.get(PlateauCuts) else ""
             new = [group for group in groups if group.place not in known and group.place not in late]
             changes = [*a_few([f"it now also sets {group.name}{cuts}" for group in new]), *a_few(list(given_up))]
             if any(group.place not in known for group in groups):
-                held = self.held_values()  # A group that is new to the rule comes from where it is.
-                saved.values, saved.uncut_values = held | saved.values, held | saved.uncut_values
-                if saved.state.cooling is not None:
-                    saved.state.cooling.start_values = held | saved.state.cooling.start_values
+                saved.add_values(self.held_values())
             self.controller, self.change_of_plan = resume(plan, groups, saved, on_change, changes)
         self.controller.advance(progress)
-        self._rename()
-        for group in self.controller.state.groups:
-            if group.place in late and group.place not in known:  # Saved before the rule had seen it.
+        self._set_groups(self.controller.groups)
+        for group in self.controller.groups:
+            if group.place in late and group.place not in known:  # It was saved before the rule had seen it.
                 self.controller.start_group(group, new_group_warmup)
 
     def write(self) -> None:
         controller, curve = self.controller, self.controller.baseline.curve
         self.binding.write(controller.values())
-        if curve.sets_other_keys and controller.state.cooling is None and self.binding.hyperparameter == "lr":
+        if curve.sets_other_keys and controller.cooling is None and self.binding.hyperparameter == "lr":
             self.binding.write_other_keys(curve.other_keys(controller.tick) if self.binding.slots else [])
 
     def held_values(self) -> dict[Place, float]:
-        """What the optimizers hold, whoever wrote it."""
+        """Return the values that the optimizers hold, whoever wrote them."""
         return dict(zip((slot.place for slot in self.binding.slots), self.binding.read(), strict=True))
 
-    def next_values(self) -> dict[Place, float]:
-        """Before the manual scale and rewinds, which go on applying to whatever starts from them."""
-        return dict(zip(self.controller.baseline.places, self.controller.unscaled().values(), strict=True))
-
     def join_new_groups(self) -> dict[Place, Event]:
-        """Take on the groups that were added to the optimizers, where the run stands."""
+        """Take on the groups that were added to the optimizers. Return the event of each."""
         controller, known = self.controller, len(self.binding.slots)
         self.binding.adopt_new_groups()
         new = self.binding.groups()[known:]
-        controller.set_groups(controller.state.groups + new)
-        self._rename()
+        self._set_groups(controller.groups + new)
         return {group.place: controller.start_group(group, self._new_group_warmup) for group in new}
 
-    def _rename(self) -> None:
-        for group, name in zip(self.controller.state.groups, self.binding.names, strict=True):
-            group.name = name
+    def _set_groups(self, groups: list[Group]) -> None:
+        """Give the controller these groups, under the names that they have now."""
+        named = [replace(group, name=name) for group, name in zip(groups, self.binding.names, strict=True)]
+        if named != self.controller.groups:
+            self.controller.set_groups(named)
 
     def take_found_peaks(self) -> None:
-        """After a finder has run within the fit, whatever it left in a group is that group's peak."""
-        binding, state = self.binding, self.controller.state
-        groups: list[Group] = list(state.groups)
-        for index, (slot, value, written) in enumerate(
-            zip(binding.slots, binding.read(), binding.written, strict=True)
-        ):
-            if not math.isclose(value, written, rel_tol=1e-6):
+        """Take the values that a finder has left in the groups as their peaks."""
+        binding, groups = self.binding, self.controller.groups
+        for index, (slot, value) in enumerate(zip(binding.slots, binding.read(), strict=True)):
+            if not math.isclose(value, binding.written[index], rel_tol=1e-6):
                 slot.peak = value
                 groups[index] = replace(groups[index], peak=value * slot.scale)
-                state.record("peak_found", peak=groups[index].peak)
-        self.controller.set_groups(groups)
+                self.controller.record("peak_found", peak=groups[index].peak)
+        self._set_groups(groups)

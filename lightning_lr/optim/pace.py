@@ -14,7 +14,7 @@ _WITH_NO_STEP_AT_ALL = 20
 
 
 class UpdateCounter:
-    """`updates` is for the scheduler to read and reset at each step."""
+    """Counts an optimizer's updates in `updates`. The scheduler reads and resets that count at each of its steps."""
 
     def __init__(self, optimizer: Optimizer, *, watching: bool, needs_steps: bool) -> None:
         self.updates, self.watching, self._needs_steps = 0, watching, needs_steps

@@ -1,19 +1,23 @@
-"""`ScheduledLR`: the engine behind torch's scheduler protocol."""
+"""`ScheduledLR`, which offers a rule as one of torch's schedulers."""
 
 import numbers
+from dataclasses import asdict, replace
 from typing import Any, SupportsFloat
 
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from lightning_lr.control import codec
+from lightning_lr.control.adjustments.base import Turn
+from lightning_lr.control.controller import Controller
 from lightning_lr.control.cooldown import Cooldown
 from lightning_lr.control.describe import plan_warnings
 from lightning_lr.control.history import Event
-from lightning_lr.control.plan import Place, Plan
+from lightning_lr.control.plan import Plan
 from lightning_lr.control.plateau import Plateau
 from lightning_lr.control.progress import Progress
-from lightning_lr.control.state import State
+from lightning_lr.control.state import SavedRule
+from lightning_lr.old_pickles import upgrade_scheduler
 from lightning_lr.optim.binding import Binding, GroupSelection, normalize_hyperparameter, normalize_selection
 from lightning_lr.optim.engine import Engine
 from lightning_lr.optim.pace import SEVERAL, UpdateCounter
@@ -22,11 +26,13 @@ from lightning_lr.schedules import checks
 from lightning_lr.schedules.base import Schedule, as_schedule, plain_run
 from lightning_lr.schedules.choices import OnChange
 from lightning_lr.schedules.decays import Constant
-from lightning_lr.schedules.run import converting_to_steps
-from lightning_lr.schedules.value import as_value
+from lightning_lr.schedules.run import Run, converting_to_steps
+from lightning_lr.schedules.value import PICKLED, KeepsCode, as_value
+
+_INNER = ("_plan", "_on_change", "_cooldown", "_engine", "_progress", "_group_count", "_counter")
 
 
-class ScheduledLR(LRScheduler):
+class ScheduledLR(KeepsCode, LRScheduler):
     """A schedule for plain loops, Fabric and other trainers. Call `step()` after each optimizer step.
 
     Args:
@@ -89,27 +95,34 @@ class ScheduledLR(LRScheduler):
         binding = Binding([optimizer], normalize_hyperparameter(hyperparameter), None, normalize_selection(groups))
         if binding.missing():
             raise ValueError(binding.describe_missing())
-        self._engine = Engine(self._plan, binding, Progress())
+        self._start(Engine(self._plan, binding, Progress()))
         for warning in plan_warnings(self._engine.controller):
             checks.warn(warning)
         self._take_over(binding.slots)
-        is_flat = self._plan.schedule == Constant()
-        self._counter = UpdateCounter(optimizer, watching=self._steps_once_an_update, needs_steps=not is_flat)
+        self._count_updates(watching=self._steps_once_an_update)
+
+    def _start(self, engine: Engine) -> None:
+        self._engine = engine
+        self._progress = replace(engine.controller.progress)  # The controller is told of it in `_caught_up`.
+        self._group_count = len(self.optimizer.param_groups)
+
+    def _count_updates(self, *, watching: bool) -> None:
+        self._counter = UpdateCounter(self.optimizer, watching=watching, needs_steps=self._plan.schedule != Constant())
 
     def _take_over(self, slots: list[Slot]) -> None:
         for slot in slots:
             slot.set_initial_lr()
         self._group_count = len(self.optimizer.param_groups)
-        self._engine.write()
+        self._caught_up().write()
 
     @property
     def last_epoch(self) -> int:
         """The number of steps so far, under torch's name for it."""
-        return self._engine.controller.state.progress.step  # type: ignore[return-value]
+        return self._progress.step  # type: ignore[return-value]
 
     @last_epoch.setter
     def last_epoch(self, step: int) -> None:
-        self._engine.controller.state.progress.step = step
+        self._progress.step = step
         self._counter.watching = False  # Whoever sets the step keeps count, as `SequentialLR` does.
 
     def step(self, epoch: int | None = None) -> None:
@@ -118,8 +131,7 @@ class ScheduledLR(LRScheduler):
         Args:
             epoch: The step to move to instead, under torch's name for it.
         """
-        engine = self._engine
-        progress = engine.controller.state.progress
+        engine, progress = self._engine, self._progress
         if epoch is None:
             if self._counter.updates >= SEVERAL:
                 self._counter.warn()
@@ -133,12 +145,12 @@ class ScheduledLR(LRScheduler):
         engine.binding.write(engine.controller.values(progress))
 
     def _caught_up(self) -> Engine:
-        """The values follow from the progress alone, so events need to be recorded only when somebody may ask."""
-        self._engine.controller.advance(self._engine.controller.state.progress)
+        """Tell the controller of the steps so far, and return the engine. `step` itself need not record events."""
+        self._engine.controller.advance(replace(self._progress))
         return self._engine
 
     def _checked(self, step: Any) -> Any:
-        """A fraction is a position between epochs, unless it looks like the habit of `ReduceLROnPlateau`."""
+        """Check a step number. A fraction is allowed, unless it looks like a metric meant for the plateau rule."""
         if isinstance(step, numbers.Integral):
             return checks.whole_number("step", int(step))
         if self._plan.plateau is not None:
@@ -164,7 +176,7 @@ class ScheduledLR(LRScheduler):
         cools = self._cooldown is not None and self._cooldown.when == "plateau"
         decision = self._caught_up().controller.observe(reading, cools=cools)
         if decision.cooldown_reason is not None:
-            self._cool(controller.state, self._engine.next_values(), decision.cooldown_reason)
+            self._cool(controller, decision.cooldown_reason, self.last_epoch)
         if decision.stalled:
             self._engine.write()
 
@@ -188,20 +200,18 @@ class ScheduledLR(LRScheduler):
         """
         if self._cooldown is None or self._cooldown.when != "request":
             raise ValueError('start_cooldown() needs a cooldown to start: pass cooldown=Cooldown(..., when="request").')
-        self._cool(self._caught_up().controller.state, self._engine.next_values(), "on request")
+        self._cool(self._caught_up().controller, "on request", self.last_epoch)
         self._engine.write()
 
-    def _cool(self, state: State, values: dict[Place, float], reason: str) -> None:
-        if self._cooldown is not None and state.cooling is None:
-            step = int(state.progress.step)
-            state.begin_cooldown(
-                self._cooldown._from(values, step, self._cooldown._steps(self._plan.run, step)), reason
-            )
+    def _cool(self, rule: Controller | SavedRule, reason: str, step: float) -> None:
+        if self._cooldown is not None and rule.cooling is None:
+            length = self._cooldown._steps(self._plan.run, int(step))
+            rule.begin_cooldown(self._cooldown._from(rule.start_values(Turn.COOLDOWN), step, length), reason)
 
     @property
     def events(self) -> list[Event]:
         """Plain records of what moved the rate."""
-        return list(self._caught_up().controller.state.history.events)
+        return self._caught_up().controller.events
 
     @property
     def base_lrs(self) -> list[float]:  # type: ignore[override]
@@ -209,16 +219,18 @@ class ScheduledLR(LRScheduler):
         return list(self._engine.controller.baseline.peaks)
 
     def get_lr(self) -> list[float]:  # type: ignore[override]
-        """The value of every group of the optimizer at this step. It may be called at any time."""
+        """Return the value of every group of the optimizer at this step. It may be called at any time."""
         binding = self._engine.binding
-        values = dict(zip((slot.index for slot in binding.slots), self._engine.controller.values(), strict=True))
+        values = dict(
+            zip((s.index for s in binding.slots), self._engine.controller.values(self._progress), strict=True)
+        )
         return [
             values[index] if index in values else float(held(group, binding.hyperparameter))
             for index, group in enumerate(self.optimizer.param_groups)
         ]
 
     def get_last_lr(self) -> list[float]:  # type: ignore[override]
-        """The same as `get_lr()`."""
+        """Return the same as `get_lr()`."""
         return self.get_lr()
 
     @property
@@ -226,16 +238,16 @@ class ScheduledLR(LRScheduler):
         return self.get_lr()
 
     def _initial_step(self) -> None:
-        """`SequentialLR` starts its first scheduler with this, and each later one with `_update_lr(0)`."""
+        """Take the first step. `SequentialLR` calls this on its first scheduler, and `_update_lr(0)` on later ones."""
         self.step()
 
     def _update_lr(self, epoch: int | None = None) -> None:
         self.step(epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        """The plan and the progress, in plain values."""
-        controller = self._caught_up().controller
-        return codec.encode(controller, controller.state.progress)
+        """Return the plan and the progress, in plain values."""
+        step = max(self._progress.step, 0)  # `SequentialLR` keeps a scheduler at -1 until its turn.
+        return codec.encode(self._caught_up().controller.saved(replace(self._progress, step=step)))
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Continue from saved state, and write the rates.
@@ -250,9 +262,38 @@ class ScheduledLR(LRScheduler):
         if saved.run.budget is not None and self._on_change == "keep":
             raise ValueError("This state follows a budget, which needs ScheduleCallback.")
         if self._cooldown is not None and self._cooldown.when == "resume":
-            self._cool(saved.state, saved.unscaled_values, "at the resume")
+            self._cool(saved, "at the resume", saved.state.progress.step)
         added = binding.adopt_new_groups()
-        self._engine = Engine(self._plan, binding, saved.state.progress, saved, self._on_change)
+        self._start(Engine(self._plan, binding, saved.state.progress, saved, self._on_change))
         if self._engine.change_of_plan:
             checks.warn(self._engine.change_of_plan)
         self._take_over(added)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Return the arguments and the saved state. A pickle holds no inner object, so those are free to change."""
+        controller, binding, run = self._caught_up().controller, self._engine.binding, self._plan.run
+        pickled = {
+            "schedule": self._plan.schedule,
+            "plateau": self._plan.plateau,
+            "run": asdict(run),
+            "groups": binding.selection,
+            "on_change": self._on_change,
+            "cooldown": self._cooldown,
+            "in_use": [controller.plan.schedule, controller.plan.plateau],
+            "state": ScheduledLR.state_dict(self),
+            "watching": self._counter.watching,
+        }
+        return {name: value for name, value in vars(self).items() if name not in _INNER} | {PICKLED: pickled}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state if PICKLED in state else upgrade_scheduler(state))
+        pickled = vars(self).pop(PICKLED)
+        self._plan = Plan(pickled["schedule"], pickled["plateau"], Run(**pickled["run"]))
+        self._on_change, self._cooldown = pickled["on_change"], pickled["cooldown"]
+        saved, (schedule, plateau) = codec.decode(pickled["state"]), pickled["in_use"]
+        binding = Binding([self.optimizer], saved.state.hyperparameter, None, pickled["groups"])
+        binding.set_launched(saved.state.groups)
+        # As late groups, all keep their saved peaks, and one that was added since the last step joins now.
+        places = [slot.place for slot in binding.slots]
+        self._start(Engine(Plan(schedule, plateau, saved.run), binding, saved.state.progress, saved, late=places))
+        self._count_updates(watching=pickled["watching"])

@@ -1,4 +1,4 @@
-"""Parameters as the model defined them, after FSDP or ZeRO-3 has flattened them and wrapped their modules."""
+"""Finds the names and shapes that parameters had before FSDP or ZeRO-3 flattened them and wrapped their modules."""
 
 import re
 
@@ -24,12 +24,19 @@ def unwrapped(name: str) -> str:
     return _WRAPPERS.sub("", name).lstrip(".")
 
 
+def _trainer_of(model: nn.Module) -> object:
+    try:
+        return model.trainer
+    except (AttributeError, RuntimeError):  # It is no LightningModule, or has no Trainer yet.
+        return None
+
+
 class Dimensions:
     """Tells the vectors among a model's parameters from the matrices."""
 
     def __init__(self, model: nn.Module) -> None:
         # Lightning's outermost FSDP wrapper lies around the LightningModule, so only the Trainer leads to it.
-        outermost = getattr(vars(model).get("_trainer"), "model", None)
+        outermost = getattr(_trainer_of(model), "model", None)
         wrappers = [*model.modules(), *([outermost] if outermost is not None else [])]
         flat = [each for wrapper in wrappers if (each := getattr(wrapper, "_flat_param", None)) is not None]
         self._original = {

@@ -19,7 +19,7 @@ Sighting = tuple[float, float | None, float]
 
 
 def locate(group: dict[str, Any], hyperparameter: str) -> tuple[str, int | None]:
-    """The key, and the position within it where it holds several numbers."""
+    """Return the key of a hyperparameter in a group, and its position if that key holds several numbers."""
     if hyperparameter == "momentum" and "momentum" not in group and "betas" in group:
         return "betas", 0
     key, dot, position = hyperparameter.rpartition(".")
@@ -59,7 +59,7 @@ def _is_setting(value: object) -> bool:
 
 
 class Slot:
-    """It looks its group up on every use, because loading an optimizer's state replaces the dicts."""
+    """Reads and writes one number of one group. It looks the group up each time, since loading a state replaces it."""
 
     def __init__(self, optimizer: Optimizer, place: Place, hyperparameter: str, earlier: "Slot | None" = None) -> None:
         self.optimizer, self.place, self.index = optimizer, place, place[1]
@@ -103,14 +103,14 @@ class Slot:
         return checks.number(f"the {self.key} of group {self.index}", self.held())
 
     def _initial_lr(self) -> float | None:
-        """The rate that a scheduler found here. One-cycle keeps its peak apart."""
+        """Return the rate that an earlier scheduler found in this group. `OneCycleLR` keeps its peak as `max_lr`."""
         group = self.group
         if self.key != "lr" or "initial_lr" not in group:
             return None
         return checks.number("initial_lr", group["max_lr" if {"max_lr", "min_lr"} <= group.keys() else "initial_lr"])
 
     def _find_peak(self, seen: Sighting | None) -> float:
-        """The value that the user's code gave the group, whatever a scheduler or an earlier run did to it since."""
+        """Return the value that the user's code gave the group, whatever a scheduler or an earlier run did to it."""
         value, initial = self.value(), self._initial_lr()
         if initial is not None and (seen is None or initial != seen[1]):
             value = initial
@@ -147,7 +147,10 @@ class Slot:
         return (self.index, self.key, self.position) if self.tensor is None else None
 
     def unshare(self, shared: bool) -> None:
-        """Groups made from one default all hold one tensor. Leave the first with it; copy it for the rest."""
+        """Give the slot its own tensor if it is `shared`.
+
+        Groups that were made from one default all hold one tensor.
+        """
         tensor = self.tensor
         if tensor is None:
             return

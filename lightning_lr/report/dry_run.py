@@ -19,12 +19,14 @@ from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning_lr.report.preview import Preview, unknowns_of
 from lightning_lr.report.track import Track
 from lightning_lr.schedules import checks
-from lightning_lr.trainer import diagnostics, internals, other_callbacks, rehearsal
-from lightning_lr.trainer.claims import requests_in
-from lightning_lr.trainer.coordinator import Coordinator
+from lightning_lr.trainer.adapters import internals, other_callbacks
+from lightning_lr.trainer.adapters.other_callbacks import is_a
+from lightning_lr.trainer.fit import diagnostics
+from lightning_lr.trainer.fit.coordinator import Coordinator
 from lightning_lr.trainer.messages import Warner
-from lightning_lr.trainer.other_callbacks import is_a
+from lightning_lr.trainer.options import specs_in
 from lightning_lr.trainer.recovery import DivergenceRecovery
+from lightning_lr.trainer.state import rehearsal
 
 _DECIDED_IN_THE_RUN = {
     StochasticWeightAveraging: "the rates after StochasticWeightAveraging takes over.",
@@ -103,17 +105,17 @@ class _Planned(Exception):
 
 def _plan(trainer: Trainer) -> Preview:
     result = Preview([], [], [])
-    if not (requests := requests_in(trainer)):
+    if not (specs := specs_in(trainer)):
         raise ValueError("There is nothing to preview: neither the Trainer nor the module has a schedule.")
-    fit = Coordinator.of(trainer).plan(requests[0][0])
+    fit = Coordinator.of(trainer).plan(specs[0][0])
     for rule in fit.rules:
-        controller, run = rule.engine.controller, rule.engine.controller.plan.run
+        controller, run = rule.controller, rule.controller.plan.run
         limits = rule.limits()
         if (
             limits.total is not None
             and run.budget is None
             and rule.rule.cooldown is None
-            and controller.state.cooling is None
+            and controller.cooling is None
         ):
             diagnostics.check_length(controller, limits.total, Warner(trainer))
         result._tracks.append(Track(controller, run.end if limits.end is None else limits.end))

@@ -8,6 +8,9 @@ from typing import Any
 
 import lightning_lr.compat  # noqa: F401 (checkpoints name its classes)
 from lightning_lr.control import codec, describe
+from lightning_lr.control.adjustments.manual_scale import ManualScale
+from lightning_lr.control.adjustments.plateau_cuts import PlateauCuts
+from lightning_lr.control.adjustments.recovery import Recovery
 from lightning_lr.control.controller import Controller
 from lightning_lr.control.history import sentence
 from lightning_lr.control.plan import Plan
@@ -26,6 +29,8 @@ from lightning_lr.trainer import checkpoint
 class _ExplainedRule:
     def __init__(self, saved: SavedRule, loop: checkpoint.SavedLoop) -> None:
         self.saved, self.state, self.loop = saved, saved.state, loop
+        get = saved.state.adjustments.get
+        self.cuts, self.scale, self.recovery = get(PlateauCuts), get(ManualScale), get(Recovery)
         self.plateau = None if saved.plateau is None else Plateau.from_dict(saved.plateau)
         self.track: Track | None = None
         self.no_future = "StochasticWeightAveraging sets the rate from here on." if loop.handed_to_swa else ""
@@ -57,7 +62,7 @@ class _ExplainedRule:
             "waited": readings.num_bad_readings,
             "cuts": readings.num_cuts,
             "readings_to_a_cut": self.readings_to_a_cut,
-            "scale": state.cuts.scale if state.cuts else 1.0,
+            "scale": self.cuts.scale if self.cuts else 1.0,
         }
         events = [
             {**{key: _finite(value) for key, value in event.items()}, "sentence": sentence(event)}
@@ -72,14 +77,14 @@ class _ExplainedRule:
             "epoch": state.progress.epoch,
             "budget": self.saved.run.budget,
             "consumed": None if self.saved.run.budget is None else state.progress.consumed,
-            "scale": state.manual_scale,
-            "recovery": state.recovery and asdict(state.recovery),
+            "scale": self.scale.factor_at(state.progress) if self.scale else 1.0,
+            "recovery": self.recovery and asdict(self.recovery),
             "values": {}
             if self.loop.handed_to_swa
             else {group.name: self.saved.values[group.place] for group in state.groups},
             "peaks": {group.name: group.peak for group in state.groups},
             "plateau": plateau,
-            "cooldown": codec.encode_cooling(state.cooling),
+            "cooldown": codec.encode_cooling(self.saved.cooling),
             "events": events,
             "events_dropped": state.history.dropped,
         }
@@ -93,10 +98,10 @@ class _ExplainedRule:
         lines.append(f"Reached step {step:,.0f}{f' of {total:,}' if total else ''}, in epoch {epoch}.")
         if (budget := self.saved.run.budget) is not None:
             lines.append(f"Consumed {state.progress.consumed:,.0f} of {budget:,.0f} {self.saved.run.interval}s.")
-        if state.scale is not None:
-            lines.append(f"The scale that was set during the run is {state.manual_scale:.4g}.")
-        if state.recovery is not None:
-            lines.append(state.recovery.summary())
+        if self.scale is not None:
+            lines.append(f"The scale that was set during the run is {self.scale.factor_at(state.progress):.4g}.")
+        if self.recovery is not None:
+            lines.append(self.recovery.summary())
         lines += [line for line in (self._plateau_line(), self._cooldown_line(), self.no_future) if line]
         rows = [
             ["group", "peak", "value now"],
@@ -110,7 +115,7 @@ class _ExplainedRule:
 
     def _plateau_line(self) -> str:
         readings, left = self.state.readings, self.readings_to_a_cut
-        if self.plateau is None or self.state.cooling is not None:
+        if self.plateau is None or self.saved.cooling is not None:
             return ""
         if readings.exhausted:
             return f"Plateau: {self.plateau.monitor} has stalled after the last cut, which ended the run."
@@ -123,7 +128,7 @@ class _ExplainedRule:
         )
 
     def _cooldown_line(self) -> str:
-        cooling = self.state.cooling
+        cooling = self.saved.cooling
         if cooling is None:
             return ""
         share = min(cooling.done_at(self.state.progress) / (cooling.length or 1), 1)

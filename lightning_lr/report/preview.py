@@ -118,7 +118,7 @@ def planned_lines(track: Track, most: int | None = None) -> list[Line]:
 def _describe(track: Track) -> list[str]:
     controller, names = track.controller, track.names
     length = "with no known end" if track.known_end is None else f"over {track.known_end:,} {track.unit}s"
-    heading = text.paragraph(f"{controller.state.hyperparameter}: {controller.plan.schedule!r} {length}")
+    heading = text.paragraph(f"{controller.hyperparameter}: {controller.plan.schedule!r} {length}")
     if not names:
         return [heading, "Its groups have yet to be added."]
     try:
@@ -136,7 +136,7 @@ def _describe(track: Track) -> list[str]:
 
 def _phases(track: Track) -> list[tuple[str, int, int]]:
     controller = track.controller
-    if controller.state.cooling is not None:
+    if controller.cooling is not None:
         return [("cooldown", track.start, track.end - 1)]
     phases = describe.phases(controller.baseline, _MOST_PHASES, track.end)
     clipped = [(name, max(start, track.start), (end or 0) - 1) for name, start, end in phases]
@@ -147,7 +147,7 @@ def unknowns_of(rule: Rule, controller: Controller) -> list[str]:
     unknowns = [f"the scale that {rule.scale_file} sets."] if rule.scale_file else []
     if controller.baseline.interval != controller.plan.run.interval:
         unknowns.append(f"how many {controller.plan.run.interval}s the warmup's steps take.")
-    if controller.state.cooling is None:
+    if controller.cooling is None:
         if controller.plan.plateau is not None:
             unknowns.append(f"plateau cuts, which depend on {controller.plan.plateau.monitor}.")
         if rule.cooldown is not None:

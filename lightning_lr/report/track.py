@@ -20,7 +20,7 @@ class Track:
 
     @property
     def names(self) -> list[str]:
-        return [group.name for group in self.controller.state.groups]
+        return [group.name for group in self.controller.groups]
 
     @property
     def run(self) -> Run:
@@ -32,11 +32,11 @@ class Track:
 
     @property
     def start(self) -> int:
-        return int(self.controller.state.progress.tick(self.unit))
+        return int(self.controller.progress.tick(self.unit))
 
     @property
     def end(self) -> int:
-        curve, cooling = self.controller.baseline.curve, self.controller.state.cooling
+        curve, cooling = self.controller.baseline.curve, self.controller.cooling
         if cooling is not None and cooling.second is not None:
             return self.start + 1  # Time drives it, so no later step is known.
         if cooling is not None and cooling.stop:

@@ -2,9 +2,8 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
-from lightning_lr.schedules import checks, endless, functions
+from lightning_lr.schedules import checks, functions
 from lightning_lr.schedules.base import Decay, Schedule, check_geometric, users_curve
 from lightning_lr.schedules.choices import DecayShape, WarmupShape
 from lightning_lr.schedules.curves import (
@@ -265,10 +264,3 @@ class Function(Schedule):
 
     def _body(self, span: Span, warmup: float) -> Curve:
         return users_curve(functions.with_total(self.function), span, "function")
-
-
-def __getattr__(name: str) -> Any:
-    """Pickles name these classes by the module that they were released in."""
-    if name not in ("Exponential", "InversePower", "InverseSqrt"):
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(endless, name)

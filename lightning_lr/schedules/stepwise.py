@@ -195,10 +195,13 @@ class Piecewise(Schedule):
 
 
 class _Points(Mapping[int | str, float]):
-    """A read-only dict that, unlike `MappingProxyType`, can be pickled."""
+    """A read-only dict. It is pickled as a plain one."""
 
     def __init__(self, points: dict[int | str, float]) -> None:
         self._points = points
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (self._points,)
 
     def __getitem__(self, position: int | str) -> float:
         return self._points[position]

@@ -1,6 +1,7 @@
 """Immutable settings that compare, print, pickle and become plain dicts by their constructor arguments."""
 
 import abc
+import copyreg
 import functools
 import inspect
 import numbers
@@ -13,6 +14,7 @@ from lightning_lr.schedules.functions import is_local, name_of, path_of
 MAX_DEPTH = 16
 _TOO_DEEP = f"Schedules nest at most {MAX_DEPTH} deep. Put the parts side by side in one Chain or Product."
 _TORCH_SAVE_PROTOCOL = 2
+PICKLED = "lightning_lr"  # The key of our own part in the state of a pickled scheduler or callback.
 
 T = TypeVar("T")
 V = TypeVar("V", bound="Value")
@@ -122,10 +124,7 @@ class Value(metaclass=_ValueType):
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         # Checkpoints must open with weights_only=True, so they get the plain form and name no user code.
-        # So does a schedule with a lambda, which pickle would refuse.
-        if int(protocol) <= _TORCH_SAVE_PROTOCOL or any(map(is_local, self._arguments.values())):
-            return unpickle, (self.to_dict(),)
-        return functools.partial(type(self), **self._arguments), ()
+        return (unpickle, (self.to_dict(),)) if int(protocol) <= _TORCH_SAVE_PROTOCOL else _WithCode(self).__reduce__()
 
     def to_dict(self) -> dict[str, Any]:
         """Convert it to plain values.
@@ -172,6 +171,43 @@ def unpickle(form: dict[str, Any]) -> Any:
         return Value.from_dict(form)
     except UnknownClassError:
         return form
+
+
+class _WithCode:
+    """Pickles a value together with the user's functions and classes in it. It loads as the value itself."""
+
+    def __init__(self, value: Value) -> None:
+        self.value = value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        cls, arguments = type(self.value), self.value._arguments
+        if any(map(is_local, arguments.values())):  # pickle refuses a lambda, so it is saved by its name.
+            return unpickle, (self.value.to_dict(),)
+        if _is_ours(cls):
+            return unpickle, ({"class_path": _class_path(cls), "init_args": _with_code(arguments)},)
+        return functools.partial(cls, **_with_code(arguments)), ()
+
+
+def _with_code(item: Any) -> Any:
+    if type(item) is dict:
+        return {key: _with_code(inner) for key, inner in item.items()}
+    if type(item) in (list, tuple):
+        return type(item)(map(_with_code, item))
+    return _WithCode(item) if isinstance(item, Value) else item
+
+
+class KeepsCode:
+    """A base for objects that hold schedules. `torch.save` of a whole one then keeps the user's code, as pickle does.
+
+    The subclass's `__getstate__` puts its schedules under the key `PICKLED`.
+    """
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        state = self.__getstate__()  # type: ignore[attr-defined, unused-ignore]
+        assert isinstance(state, dict)
+        if int(protocol) <= _TORCH_SAVE_PROTOCOL and PICKLED in state:
+            state = state | {PICKLED: _with_code(state[PICKLED])}
+        return copyreg.__newobj__, (type(self),), state  # type: ignore[attr-defined]
 
 
 class UnknownClassError(ValueError):

@@ -1,1 +1,1 @@
-"""The callback, and the ways in that build one."""
+"""The callback, the other ways to use a rule in a Trainer, and everything behind them."""

@@ -8,11 +8,16 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch.optim import Optimizer
 from typing_extensions import override
 
+from lightning_lr.compat.base import Translation
 from lightning_lr.control.history import Event
+from lightning_lr.old_pickles import upgrade_callback
 from lightning_lr.schedules import checks
-from lightning_lr.trainer import checkpoint, other_callbacks
-from lightning_lr.trainer.coordinator import Coordinator
-from lightning_lr.trainer.options import Origin, RuleOptions
+from lightning_lr.schedules.value import PICKLED, KeepsCode
+from lightning_lr.trainer import checkpoint
+from lightning_lr.trainer.adapters import other_callbacks
+from lightning_lr.trainer.fit.coordinator import Coordinator
+from lightning_lr.trainer.options import Origin, RuleOptions, RuleSpec
+from lightning_lr.trainer.rule import Rule, given_options
 
 if TYPE_CHECKING:
 
@@ -23,7 +28,7 @@ else:  # Lightning installs itself under two names, and each checks for its own 
     class EitherCallback(*other_callbacks.under_both_names(Callback)): ...
 
 
-class ScheduleCallback(RuleOptions, EitherCallback):
+class ScheduleCallback(KeepsCode, RuleOptions, EitherCallback):
     __doc__ = RuleOptions.__doc__
 
     state_key = checkpoint.KEY_PREFIX  # Not a property, because Lightning reads it for every hook of every step.
@@ -31,14 +36,22 @@ class ScheduleCallback(RuleOptions, EitherCallback):
     def _post_init(self) -> None:
         self.state_key = self._rule.state_key(self._rule.optimizer)
         self._coordinator = Coordinator(None, {})
-        # Lightning skips a hook that cannot be called. With one group, `make bench` misses its target otherwise.
-        for hook in ("on_before_zero_grad", "on_before_backward", "on_after_backward"):
-            if getattr(type(self), hook) is getattr(Callback, hook):
-                setattr(self, hook, None)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy is the rule alone, without the Trainer that it last ran in."""
-        return vars(self) | {"_coordinator": Coordinator(None, {})}
+        """Return the arguments. A copy is the rule alone, without the Trainer that it last ran in."""
+        spec, options = self._spec, dict(self._spec.options)
+        translation = vars(options.pop("schedule")) if isinstance(options.get("schedule"), Translation) else None
+        pickled = {"options": options, "translation": translation, "origin": spec.origin, "optimizer": spec.optimizer}
+        inner = ("_spec", "_coordinator", "state_key")
+        return {name: value for name, value in vars(self).items() if name not in inner} | {PICKLED: pickled}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state if PICKLED in state else upgrade_callback(state))
+        pickled = vars(self).pop(PICKLED)
+        translated = {"schedule": Translation(**pickled["translation"])} if pickled.get("translation") else {}
+        options = given_options(**pickled["options"] | translated)
+        self._spec = RuleSpec(Rule.of(options), options, pickled["origin"], pickled["optimizer"])
+        self._post_init()
 
     @property
     def events(self) -> list[Event]:
@@ -58,7 +71,8 @@ class ScheduleCallback(RuleOptions, EitherCallback):
         if claim is None or fit is None:
             raise ValueError('start_cooldown() works during training. To start from a checkpoint, use when="resume".')
         if (trigger := fit.rule_of(self).trigger) is not None:
-            trigger.request()
+            trigger.request.make(True)
+            fit.after_request()
 
     def set_scale(self, factor: float, over: int = 0) -> None:
         """Multiply the curve by a factor from the next update on. Each call replaces the last.
@@ -76,10 +90,11 @@ class ScheduleCallback(RuleOptions, EitherCallback):
         fit = self._coordinator.fit
         if fit is None or self._coordinator.claim_of(self) is None:
             raise ValueError("set_scale() works during training, from on_train_start on. Before it, use peak=.")
-        fit.rule_of(self).steering.request(request)
+        fit.rule_of(self).steering.request.make(request)
+        fit.after_request()
 
     def _install(self, trainer: Trainer, origin: Origin, optimizer: Optimizer | None = None) -> None:
-        self._request = replace(self._request, origin=origin, optimizer=optimizer)
+        self._spec = replace(self._spec, origin=origin, optimizer=optimizer)
         other_callbacks.place(trainer, self)
 
     @override
@@ -88,7 +103,7 @@ class ScheduleCallback(RuleOptions, EitherCallback):
         if stage != "fit":
             return
         self._coordinator = Coordinator.of(trainer)
-        if self._request.origin == "helper":
+        if self._spec.origin == "helper":
             other_callbacks.remove(trainer, self)  # `configure_optimizers` is about to make its successor.
         else:
             other_callbacks.place(trainer, self)
@@ -159,7 +174,7 @@ class ScheduleCallback(RuleOptions, EitherCallback):
 
     @override
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        self._coordinator.complete_checkpoint(trainer, self, checkpoint, self._request.origin == "helper")
+        self._coordinator.complete_checkpoint(trainer, self, checkpoint, self._spec.origin == "helper")
 
     @override
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
@@ -167,9 +182,9 @@ class ScheduleCallback(RuleOptions, EitherCallback):
 
 
 class FromFlags(ScheduleCallback):
-    """A class of its own, so that Lightning does not drop it when `configure_callbacks` returns a rule."""
+    """The rule that the flags ask for. It has its own class, or a rule from `configure_callbacks` would replace it."""
 
     def __init__(self, **given: Any) -> None:
         given.setdefault("replace_scheduler", "schedule" in given)
         super().__init__(**given)
-        self._request = replace(self._request, origin="flags")
+        self._spec = replace(self._spec, origin="flags")

@@ -1,4 +1,4 @@
-"""Where a rule's state lies in a checkpoint, and the saved format of the part that is about the training loop."""
+"""Finds a rule's state in a checkpoint, and converts the part about the training loop to its saved format and back."""
 
 from collections.abc import Container
 from dataclasses import dataclass, field
@@ -35,20 +35,20 @@ class SavedMonitor:
 
 @dataclass(frozen=True)
 class Experience:
-    """What is known of the size of an epoch."""
+    """Holds what is known of the size of an epoch."""
 
-    declared: int | None  # Batches, by the loader's length and the Trainer's limit.
-    batches: int | None  # Those that are really expected.
-    updates_per_batch: float | None = None  # Under manual optimization.
+    declared: int | None  # The batches that the loader's length and the Trainer's limit promise.
+    batches: int | None  # The batches that are really expected.
+    updates_per_batch: float | None = None  # It is measured only under manual optimization.
     cut_short_at: int | None = None  # The batches of the last epoch, if a hook ended it.
 
 
 class Tally(NamedTuple):
-    """What a meter has counted."""
+    """Holds what a meter has counted."""
 
     settled: float = 0
     unsettled_batches: int = 0
-    mean: float = 0  # Of a batch, over all ranks.
+    mean: float = 0  # The count of one batch, over all ranks.
     carried: float = 0  # The real count of the unsettled batches of an earlier run.
     even: bool = True  # Whether every estimate so far was exact.
     ranks: int = 0
@@ -72,7 +72,7 @@ class SavedLoop:
     ahead_at: int | None = None
     tally: Tally | None = None
     scale_requested: tuple[float, int] | None = None
-    found_factor: float = 1.0  # On the launched peaks, from a search.
+    found_factor: float = 1.0  # The factor that a search has put on the launched peaks.
 
 
 class Saved(NamedTuple):
@@ -180,7 +180,7 @@ def states_in(checkpoint: dict[str, Any]) -> dict[str, Any]:
 
 
 def choose(states: dict[str, Any], key: str, hyperparameter: str, places: Container[Place]) -> Saved | None:
-    """The state under a rule's key, or else one that covered its groups, as when the way in has changed."""
+    """Return the state under a rule's key. If there is none, return a state that covered some of its groups."""
     if key in states:
         return decode(states[key])
     for saved in map(decode, states.values()):

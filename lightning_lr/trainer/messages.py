@@ -1,11 +1,11 @@
-"""What rank zero tells the user."""
+"""Prints messages and warnings on rank zero."""
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_lr.control.history import Event, sentence
 from lightning_lr.schedules import checks
-from lightning_lr.trainer import other_callbacks
+from lightning_lr.trainer.adapters import other_callbacks
 
 
 def say(line: str) -> None:

@@ -18,10 +18,10 @@ from lightning_lr.schedules.base import Schedule
 from lightning_lr.schedules.choices import Interval, OnChange
 from lightning_lr.schedules.lengths import Length
 from lightning_lr.schedules.value import Value
-from lightning_lr.trainer import internals, other_callbacks
+from lightning_lr.trainer.adapters import internals, other_callbacks
 from lightning_lr.trainer.callback import ScheduleCallback
-from lightning_lr.trainer.claims import requests_in
-from lightning_lr.trainer.coordinator import Coordinator
+from lightning_lr.trainer.fit.coordinator import Coordinator
+from lightning_lr.trainer.options import specs_in
 from lightning_lr.trainer.rule import SchedulerFactory
 
 AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
@@ -173,7 +173,7 @@ class ScheduleMixin:
 
 
 def _is_meant_for_us(name: str, setting: object) -> bool:
-    """A hyperparameter such as `cooldown=5` may be the module's own affair."""
+    """Say whether a saved hyperparameter is ours. One such as `cooldown=5` may be the module's own."""
     return isinstance(setting, Value | Mapping | str) or (
         name == "schedule" and setting is not None and setting is not False
     )
@@ -193,7 +193,7 @@ def _installing(hook: Callable[[Any], Any]) -> Callable[[Any], Any]:
             return callbacks + schedules
         # Returned from here, they would make Lightning drop every ScheduleCallback given to the Trainer.
         schedules += [callback for callback in callbacks if isinstance(callback, ScheduleCallback)]
-        earlier = [callback for callback, request in requests_in(trainer) if request.origin == "mixin"]
+        earlier = [callback for callback, spec in specs_in(trainer) if spec.origin == "mixin"]
         if trainer.state.fn == "fit" or not earlier:
             for callback in earlier:
                 other_callbacks.remove(trainer, callback)

@@ -20,13 +20,18 @@ Origin = Literal["callback", "mixin", "helper", "flags"]
 
 
 @dataclass(frozen=True, eq=False)
-class Request:
+class RuleSpec:
     """What one callback asks for. `options` holds the arguments that its rule was made from."""
 
     rule: Rule
     options: dict[str, Any]
     origin: Origin = "callback"
-    optimizer: Optimizer | None = None  # The one that the helper was given.
+    optimizer: Optimizer | None = None  # The optimizer that `with_schedule` was given.
+
+
+def specs_in(trainer: Any) -> list[tuple[Any, RuleSpec]]:
+    """Return each `ScheduleCallback` of a Trainer, with what it asks for."""
+    return [(callback, callback._spec) for callback in trainer.callbacks if isinstance(callback, RuleOptions)]
 
 
 class RuleOptions:
@@ -102,18 +107,18 @@ class RuleOptions:
             budget=budget,
             scale_file=scale_file,
         )
-        self._request = Request(Rule.of(options), options)
+        self._spec = RuleSpec(Rule.of(options), options)
         self._post_init()
 
     def _post_init(self) -> None:
-        """For a subclass, which would otherwise have to repeat the arguments."""
+        """Finish the construction. A subclass overrides this, so that it need not repeat the arguments."""
 
     @property
     def _rule(self) -> Rule:
-        return self._request.rule
+        return self._spec.rule
 
     def __repr__(self) -> str:
-        arguments = ", ".join(f"{name}={value!r}" for name, value in self._request.options.items())
+        arguments = ", ".join(f"{name}={value!r}" for name, value in self._spec.options.items())
         return f"{type(self).__name__}({arguments})"
 
     @property

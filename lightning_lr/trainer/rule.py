@@ -47,7 +47,7 @@ DEFAULTS: dict[str, Any] = {
 
 
 def given_options(**options: Any) -> dict[str, Any]:
-    """Those that differ from their defaults, for which a config says null."""
+    """Return the options that differ from their defaults. In a config, null stands for the default."""
     options["schedule"] = _translated(options.get("schedule"))
     return {
         name: value
@@ -93,8 +93,11 @@ class Rule:
     def sets_rate(self) -> bool:
         return self.hyperparameter == "lr"
 
+    def cools_on(self, when: str) -> bool:
+        return self.cooldown is not None and self.cooldown.when == when
+
     def state_key(self, optimizer: int | None) -> str:
-        """It names what the rule owns and not its plan, which may change between runs."""
+        """Return the key of the rule's state. It names what the rule owns, since the plan may change between runs."""
         owned = {
             "hyperparameter": None if self.sets_rate else self.hyperparameter,
             "optimizer": optimizer,
@@ -139,7 +142,7 @@ class Rule:
 
 
 def _translated(schedule: Any) -> Any:
-    """A factory becomes its plan at once: a lambda could not be sent to spawned processes."""
+    """Turn a scheduler factory into its plan at once, since a lambda could not be sent to spawned processes."""
     is_schedule_class = isinstance(schedule, type) and issubclass(schedule, Schedule)
     if callable(schedule) and not is_schedule_class and not hasattr(schedule, "_as_schedule"):
         return translate(schedule)
@@ -165,7 +168,7 @@ def _interval(given: str | None, decided: str | None, usual: str) -> str:
 
 
 def _plateau(given: Plateau | None, own: Plateau | None) -> Plateau | None:
-    """A scheduler with a plateau rule of its own still needs to be told the metric."""
+    """Combine the user's plateau rule, which names the metric, with the one that a scheduler brings."""
     if own is None:
         return given
     if given is None:

@@ -11,8 +11,8 @@ from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset, Sampler
 
-from lightning_lr.trainer import internals
-from lightning_lr.trainer.other_callbacks import is_a
+from lightning_lr.trainer.adapters import internals
+from lightning_lr.trainer.adapters.other_callbacks import is_a
 
 _MOST_ITEMS_SEARCHED = 100  # A longer list is data, and not a collection of loaders.
 
@@ -36,7 +36,7 @@ def of_model(model: LightningModule) -> LightningModule:
 
 
 def of_data(item: Any, copies: dict[int, Any] | None = None, *, is_read: bool = False) -> Any:
-    """`is_read` says that iterating is how training gets its batches from this item."""
+    """Copy data so that it has its own position and random state. `is_read` says that training iterates over it."""
     copies = {} if copies is None else copies
     if id(item) in copies:
         return copies[id(item)]

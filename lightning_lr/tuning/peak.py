@@ -13,15 +13,15 @@ from lightning_lr.schedules.base import plain_run
 from lightning_lr.schedules.choices import Mode
 from lightning_lr.schedules.lengths import BUDGET_UNITS, Length, normalize, parse
 from lightning_lr.schedules.run import Span, UnknownLengthError
-from lightning_lr.trainer import plateau_checks
-from lightning_lr.trainer.coordinator import Coordinator
+from lightning_lr.trainer.fit.coordinator import Coordinator
 from lightning_lr.trainer.messages import Warner
+from lightning_lr.trainer.plateau import plateau_checks
 from lightning_lr.tuning import search
 from lightning_lr.tuning.result import PeakSearch, Trial
+from lightning_lr.tuning.run_info import RunInfo, run_info
 from lightning_lr.tuning.scoring import Scoring
-from lightning_lr.tuning.setting import Setting
-from lightning_lr.tuning.survey import Survey, survey
 from lightning_lr.tuning.trial import run_trial
+from lightning_lr.tuning.trial_runner import TrialRunner
 
 _VALIDATION_SHARE = 1 / 6  # Of a trial's cost, at most.
 _SHORTEST_TRIAL, _TRUSTED_TRIAL = 2, 12  # Steps.
@@ -86,13 +86,13 @@ def find_peak(
         raise ValueError(f'monitor={checks.brief(monitor)} is not valid: name a metric, such as "val_loss".')
     if monitor is None and mode == "max":
         raise ValueError('mode="max" is about monitor=, and none was given: name the metric, such as "val_acc".')
-    with contextlib.closing(Setting(trainer, model, train_dataloaders, val_dataloaders, datamodule)) as setting:
-        run = survey(setting)
+    with contextlib.closing(TrialRunner(trainer, model, train_dataloaders, val_dataloaders, datamodule)) as runner:
+        run = run_info(runner)
         if monitor is None and run.plateau is not None:
             monitor, mode = run.plateau.monitor, run.plateau.mode
         allowed, hidden = _in_steps(cost, run), trainer.progress_bar_callback is None or not trainer.is_global_zero
         with tqdm(desc="Peak search", total=allowed, unit="step", leave=False, disable=hidden) as bar:
-            result = _Trials(setting, run, Scoring(monitor, mode), allowed, bar).run_all()
+            result = _Trials(runner, run, Scoring(monitor, mode), allowed, bar).run_all()
     if monitor is not None:
         plateau_checks.check_mode(trainer, monitor, mode, result.warnings.append)
     if apply:
@@ -104,7 +104,7 @@ def find_peak(
     return result
 
 
-def _in_steps(cost: Length, run: Survey) -> int:
+def _in_steps(cost: Length, run: RunInfo) -> int:
     try:
         return math.floor(Span.of(plain_run(run.steps, run.steps_per_epoch)).exact_ticks(cost))
     except UnknownLengthError:
@@ -115,10 +115,10 @@ def _in_steps(cost: Length, run: Survey) -> int:
 
 
 class _Trials:
-    """Owns what is left of the cost."""
+    """Runs the trials of one search, and keeps count of the cost that is left."""
 
-    def __init__(self, setting: Setting, run: Survey, scoring: Scoring, allowed: int, bar: Any) -> None:
-        self._setting, self._run, self._scoring, self._allowed, self._bar = setting, run, scoring, allowed, bar
+    def __init__(self, runner: TrialRunner, run: RunInfo, scoring: Scoring, allowed: int, bar: Any) -> None:
+        self._runner, self._run, self._scoring, self._allowed, self._bar = runner, run, scoring, allowed, bar
         self._run_steps = run.steps or round(allowed / _USUAL_COST)
         self._passes = run.steps / run.steps_per_epoch if run.steps and run.steps_per_epoch else 0
         self._spent: float = run.cost
@@ -144,7 +144,7 @@ class _Trials:
     def _try(self, peak: float, steps: int) -> search.Result:
         self._bar.set_postfix(peak=f"{peak:.3g}")
         val_batches = self._val_batches if self._scoring.needs_validation else 0
-        outcome = run_trial(self._setting, self._run, peak, steps, self._run_steps, val_batches, self._bar.update)
+        outcome = run_trial(self._runner, self._run, peak, steps, self._run_steps, val_batches, self._bar.update)
         self._spent += outcome.steps + outcome.val_batches * self._run.steps_per_batch
         self._trials.append(Trial(peak, outcome.steps, self._scoring.score(outcome)))
         return self._scoring.result(outcome)

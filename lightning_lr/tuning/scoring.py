@@ -1,4 +1,4 @@
-"""What the trials are scored by."""
+"""Gives each trial its score."""
 
 import math
 from statistics import median
@@ -12,7 +12,7 @@ _LEARNT = 0.05  # The share by which the training loss must fall.
 
 
 class Scoring:
-    """With no monitor given, the first trial that ends shows whether there is a `val_loss`."""
+    """Scores trials by one metric. If none is given, the first finished trial shows whether there is a `val_loss`."""
 
     def __init__(self, monitor: str | None, mode: str) -> None:
         self.monitor, self.mode = monitor, "min" if monitor is None else mode
@@ -22,7 +22,7 @@ class Scoring:
         return self.monitor != TRAINING_LOSS
 
     def score(self, outcome: Outcome) -> float | None:
-        """None for a trial that blew up."""
+        """Return the score of a trial, or None if it blew up."""
         if outcome.blew_up:
             return None
         if self.monitor is None:

@@ -18,7 +18,7 @@ _FLAT = 0.005  # As a share of the best score.
 
 
 class Result(NamedTuple):
-    """Of one trial. Lower is better, and a trial that blew up has an infinite score."""
+    """The result of one trial. A lower score is better, and a trial that blew up has an infinite score."""
 
     score: float
     train_loss: float = 0.0
@@ -30,12 +30,12 @@ Results = dict[float, Result]
 
 
 def best_of(results: Results) -> float:
-    """The training loss decides between equal scores, as between accuracies at chance level."""
+    """Return the peak with the best score. Between equal scores, the lower training loss wins."""
     return min(results, key=lambda peak: (*results[peak][:2], peak))
 
 
 def next_peak(results: Results, start: float) -> float | None:
-    """Walk until the best has a worse one on each side, then close in on it."""
+    """Return the next peak to try. The search moves until the best has a worse peak on each side, then narrows."""
     if not results:
         return start
     peaks, best = sorted(results), best_of(results)
@@ -57,7 +57,7 @@ def is_bracketed(results: Results) -> bool:
 
 
 def lowest_point(results: Results) -> float:
-    """Of a parabola through the best and its neighbours. The steeper the cliff above, the lower it lies."""
+    """Return the lowest point of a parabola through the best trial and its two neighbours."""
     peaks, best = sorted(results), best_of(results)
     if not is_bracketed(results):
         return best
@@ -71,9 +71,9 @@ def lowest_point(results: Results) -> float:
 
 
 def for_whole_run(results: Results, squeeze: float, overfits: bool) -> float:
-    """`squeeze` is how many times longer than a trial the run is.
+    """Return the peak for a run that is `squeeze` times as long as a trial.
 
-    A run that overfits does best by going as far as the best trial did, which takes a peak that many times lower.
+    A run that overfits does best by going only as far as the best trial did, so its peak is that many times lower.
     """
     if best_of(results) == max(results) and not overfits:
         return best_of(results)
@@ -81,7 +81,7 @@ def for_whole_run(results: Results, squeeze: float, overfits: bool) -> float:
 
 
 def overfits(results: Results, longer_trial: Callable[[float], Result]) -> bool:
-    """Whether, given more steps, a lower peak fits the training data less and yet scores better."""
+    """Say whether, with more steps, a lower peak fits the training data less well and yet scores better."""
     high, low = longer_trial(lowest_point(results)), longer_trial(lowest_point(results) / 3)
     return low.score < high.score < math.inf and low.train_loss > high.train_loss + _FITS_LESS * abs(high.train_loss)
 
@@ -105,7 +105,7 @@ def doubts(results: Results) -> list[str]:
 
 
 def _has_second_valley(scores: list[float], margin: float) -> bool:
-    """One that is deeper than it is worse than the best."""
+    """Say whether the scores have a second low point, which is deeper than its distance from the best."""
     index = scores.index(min(scores))
     sides = scores[index::-1], scores[index:]
     return any(

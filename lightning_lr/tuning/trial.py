@@ -1,4 +1,4 @@
-"""One trial: the whole run's rules, squeezed into a few steps."""
+"""Runs one trial, which squeezes the whole run's schedule into a few steps."""
 
 import math
 from collections.abc import Callable
@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 from lightning.pytorch import LightningModule, Trainer
 
 from lightning_lr.control.progress import Progress
-from lightning_lr.trainer import health, other_callbacks, ranks
-from lightning_lr.trainer.active_rule import ActiveRule
-from lightning_lr.trainer.claims import requests_in
-from lightning_lr.tuning.setting import Setting
-from lightning_lr.tuning.survey import Driver, Survey
+from lightning_lr.trainer.adapters import other_callbacks, ranks
+from lightning_lr.trainer.fit.active_rule import ActiveRule
+from lightning_lr.trainer.options import specs_in
+from lightning_lr.trainer.recovery import health
+from lightning_lr.tuning.run_info import Driver, RunInfo
+from lightning_lr.tuning.trial_runner import TrialRunner
 
 _WARMUP_SHARE = 0.125  # Of a trial. The run's own share would be a step or two.
 _CLOSING_SHARE = 0.2  # Stands for the decay that a plateau rule or a cooldown will bring.
@@ -32,7 +33,7 @@ class Outcome(NamedTuple):
 
 
 def run_step(step: int, trial_steps: int, run_steps: int, warmup: float) -> int:
-    """The step of the whole run that this one of the trial stands for."""
+    """Return the step of the whole run that a step of the trial stands for."""
     warmup = min(warmup, run_steps)
     own_warmup = max(min(warmup, _WARMUP_SHARE * trial_steps), warmup * trial_steps / run_steps)
     if step < own_warmup:
@@ -41,10 +42,10 @@ def run_step(step: int, trial_steps: int, run_steps: int, warmup: float) -> int:
 
 
 class _Squeezer(Driver):
-    """It takes the rules' place among the callbacks, and moves their clocks itself."""
+    """Moves the rules through the whole run's schedule within one trial. It takes their place among the callbacks."""
 
-    def __init__(self, survey: Survey, steps: int, run_steps: int, on_step: Callable[[], object]) -> None:
-        self._survey, self._steps, self._run_steps, self._on_step = survey, steps, run_steps, on_step
+    def __init__(self, run_info: RunInfo, steps: int, run_steps: int, on_step: Callable[[], object]) -> None:
+        self._run_info, self._steps, self._run_steps, self._on_step = run_info, steps, run_steps, on_step
         self._rules: list[ActiveRule] = []
         self._counts_batches, self._own_losses = False, list[float]()
         self.outcome = Outcome(0, 0, False, [], {})
@@ -52,14 +53,14 @@ class _Squeezer(Driver):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         fit = self.start_rules(trainer)
         self._rules, self._counts_batches = fit.rules, fit.run_length.counts_batches
-        for callback, _ in requests_in(trainer):
+        for callback, _ in specs_in(trainer):
             other_callbacks.remove(trainer, callback)
 
     def on_train_batch_start(self, trainer: Trainer, *args: Any) -> None:
         own = self.outcome.steps
-        step = run_step(own, self._steps, self._run_steps, self._survey.warmup)
-        for rule, consumption in zip(self._rules, self._survey.consumption, strict=True):
-            engine, run = rule.engine, rule.engine.controller.plan.run
+        step = run_step(own, self._steps, self._run_steps, self._run_info.warmup)
+        for rule, consumption in zip(self._rules, self._run_info.consumption, strict=True):
+            engine, run = rule.engine, rule.controller.plan.run
             epoch = run.epoch_at(step) if run.epoch_sizes else step * (run.total_epochs or 0) / self._run_steps
             engine.controller.advance(Progress(step, int(epoch), step, step * consumption))
             if engine.binding.has_new_groups():
@@ -82,7 +83,7 @@ class _Squeezer(Driver):
         self.outcome = self.outcome._replace(steps=steps, blew_up=_has_blown_up(self.outcome.losses))
         if self.outcome.blew_up:
             trainer.should_stop = True
-        elif steps + math.ceil(self._survey.steps_per_batch) > self._steps:
+        elif steps + math.ceil(self._run_info.steps_per_batch) > self._steps:
             trainer.should_stop, trainer.check_val_every_n_epoch = True, 1  # Lightning validates a stopped run.
 
     def on_validation_batch_end(self, *args: Any, **kwargs: Any) -> None:
@@ -105,14 +106,14 @@ def _has_blown_up(losses: list[float]) -> bool:
 
 
 def run_trial(
-    setting: Setting,
-    survey: Survey,
+    runner: TrialRunner,
+    run_info: RunInfo,
     peak: float,
     steps: int,
     run_steps: int,
     val_batches: int,
     on_step: Callable[[], object],
 ) -> Outcome:
-    squeezer = _Squeezer(survey, steps, run_steps, on_step)
-    setting.fit(squeezer, peak, val_batches)
+    squeezer = _Squeezer(run_info, steps, run_steps, on_step)
+    runner.fit(squeezer, peak, val_batches)
     return squeezer.outcome

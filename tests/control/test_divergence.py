@@ -3,11 +3,11 @@ import random
 
 import pytest
 
-from lightning_lr.control.divergence import WINDOW, Watch
+from lightning_lr.control.divergence import WINDOW, DivergenceDetector
 
 
 def troubles(losses, rates=lambda step: 1.0):
-    watch, found = Watch(), []
+    watch, found = DivergenceDetector(), []
     for step, loss in enumerate(losses):
         watch.set_rates([rates(step)])
         if watch.count(loss, skipped=False):
@@ -19,6 +19,7 @@ def troubles(losses, rates=lambda step: 1.0):
 
 
 @pytest.mark.parametrize("noise", [lambda draw: draw.gauss(0, 1), lambda draw: draw.lognormvariate(0, 1)])
+@pytest.mark.slow
 def test_long_noise_is_no_divergence(noise):
     draw = random.Random(0)
     assert troubles(noise(draw) + 5 * math.exp(-step / 100) for step in range(30_000)) == []
@@ -38,11 +39,11 @@ def test_a_loss_may_follow_a_rate_that_rises_slowly():
 
 
 def test_the_state_is_saved_whole():
-    watch, draw = Watch(), random.Random(0)
+    watch, draw = DivergenceDetector(), random.Random(0)
     for step in range(40):
         watch.is_outlier(1, draw.random())
         watch.count(draw.gauss(0, 1), skipped=step > 37)
         if watch.steps_in_window == WINDOW:
             watch.close_window(step)
     watch.tolerated, watch.on_probation, watch.rates = -1.0, True, [0.5]
-    assert Watch.from_dict(watch.to_dict()) == watch
+    assert DivergenceDetector.from_dict(watch.to_dict()) == watch

@@ -33,7 +33,7 @@ from lightning_lr import (
 )
 from lightning_lr.cli import ScheduleCLI
 from lightning_lr.compat import detectron, fairseq, paddle, timm, transformers
-from lightning_lr.trainer.coordinator import Coordinator
+from lightning_lr.trainer.fit.coordinator import Coordinator
 from tests.harness import QUIET, SGD, AdamW, Scripted, Toy, at_step, current, fit, loader, on, plain_optimizer, used
 
 HALVING = Plateau(factor=0.5, patience=0)

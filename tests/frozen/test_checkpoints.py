@@ -55,6 +55,7 @@ def test_a_schedulers_state_loads(path, expected):
 
 
 @frozen(".yaml")
+@pytest.mark.slow
 def test_a_saved_config_runs(path, expected):
     assert used(cases.run_cli(f"--config={path}").trainer.optimizers[0]) == close(expected)
 

@@ -19,6 +19,8 @@ import lightning_lr as lr
 from tests.fuzz import oracle
 from tests.harness import LIGHTNING, Stream, Toy, close, fit, loader, told, used
 
+pytestmark = pytest.mark.slow
+
 HOOKS = [name for name in dir(Callback) if name.startswith(("on_train", "on_validation", "on_before", "on_after"))]
 SAVING_HOOKS = [name for name in HOOKS if name not in ("on_train_start", "on_train_end")]
 WITHIN_A_BATCH = ["on_train_batch_start", *(name for name in HOOKS if name.startswith(("on_before", "on_after")))]

@@ -96,6 +96,7 @@ def compilations(optimizer_class, rate, schedule):
 
 
 @pytest.mark.parametrize("optimizer_class", [torch.optim.SGD, torch.optim.Adam])
+@pytest.mark.slow
 def test_a_compiled_step_compiles_no_more_often_than_at_a_constant_rate(optimizer_class):
     constant, _ = compilations(optimizer_class, torch.tensor(1.0), None)
     scheduled, weight = compilations(optimizer_class, torch.tensor(1.0), Linear())

@@ -119,6 +119,7 @@ print(peak() - before)
 """
 
 
+@pytest.mark.slow
 def test_the_weights_are_not_read(path):
     torch.save(torch.load(path, weights_only=True) | {"state_dict": {"w": torch.zeros(2**26)}}, "large.ckpt")
     Path("memory.py").write_text(MEMORY)

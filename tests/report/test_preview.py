@@ -24,6 +24,7 @@ def column(path="out.csv"):
         return {int(row["step"]): float(row["lr"]) for row in csv.DictReader(file)}
 
 
+@pytest.mark.slow
 def test_as_a_program_piped_to_a_file():
     result = python("-m", "lightning_lr", "preview", *COSINE.split(), "--peak=3e-4")
     lines = result.stdout.splitlines()
@@ -59,6 +60,7 @@ def test_a_training_config():
     assert [column()[step] for step in (10, 50, 100)] == close([0.5, 1, 0.55])
 
 
+@pytest.mark.slow
 def test_a_billion_steps_in_bounded_memory_keep_short_phases_and_restarts(capsys):
     preview(COSINE)  # For its imports.
     tracemalloc.start()

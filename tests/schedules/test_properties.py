@@ -14,6 +14,8 @@ from lightning_lr.schedules.base import plain_run, resolve
 from lightning_lr.schedules.run import Span
 from tests.harness import current, plain_optimizer
 
+pytestmark = pytest.mark.slow
+
 positive = st.one_of(st.integers(1, 12), st.sampled_from(["10%", "50%", "100%", "1ep", "0.5ep", "3 steps"]))
 lengths = st.just(0) | positive
 shares = st.floats(0.01, 1)

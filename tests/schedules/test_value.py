@@ -140,6 +140,7 @@ def test_methods_of_two_objects():
         Schedule.from_dict(pair[0].to_dict()).values(1)
 
 
+@pytest.mark.slow
 def test_exactly_as_many_parts_as_the_limit():
     assert Schedule.from_dict(Chain([Constant(length=1)] * 10_000).to_dict()).values(2) == [1, 1]
     with pytest.raises(ValueError, match="10,000"):

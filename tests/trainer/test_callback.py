@@ -196,6 +196,14 @@ def test_fast_dev_run_is_silent():
     assert rates(ScheduleCallback(MultiStep([50], warmup=100), plateau=Plateau()), fast_dev_run=2) == [0, 0.01]
 
 
+def test_a_wrapper_may_forward_every_hook():
+    inner = ScheduleCallback(Linear())
+    hooks = [name for name in dir(Callback) if name.startswith("on_")]
+    forwarding = {name: staticmethod(lambda *a, name=name, **k: getattr(inner, name)(*a, **k)) for name in hooks}
+    assert rates(inner, type("Wrapper", (Callback,), forwarding)(), max_steps=4) == falling(4)
+    assert rates(type("Wrapper", (Callback,), forwarding)(), max_steps=4) == falling(4)
+
+
 def test_a_used_callback_can_be_pickled():
     callback = ScheduleCallback(Linear())
     fit(callback, max_steps=2)

@@ -13,7 +13,7 @@ from lightning_lr.__main__ import main
 from tests.harness import FALL, ROOT, SHARDS_ON_CPU, close, python, rates
 from tests.programs.two_ranks import five, plan
 
-pytestmark = pytest.mark.xdist_group("devices")
+pytestmark = [pytest.mark.xdist_group("devices"), pytest.mark.slow]
 sharding = pytest.mark.skipif(not SHARDS_ON_CPU, reason="this torch has no FSDP2 on CPU")
 
 COSINE = [0, 0.5, *((1 + math.cos(math.pi * t / 14)) / 2 for t in range(14))]

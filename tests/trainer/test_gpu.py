@@ -9,7 +9,7 @@ from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy
 
 from lightning_lr import DivergenceRecovery, Linear, Plateau, ScheduleCallback, ScheduledLR, param_groups
 from tests.harness import Toy, close, every_step, fit, on, within
-from tests.trainer.test_recovery import Network
+from tests.trainer.recovery.test_recovery import Network
 
 pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("gpu")]
 

@@ -83,6 +83,7 @@ WAYS = [by_callback, by_mixin, by_helper, by_flags]
 
 @pytest.mark.parametrize("plan", PLANS)
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.slow
 def test_all_ways_in_give_the_same_rates_fresh_and_resumed(way, plan):
     def run(way, *extra, **options):
         model, callbacks = way(PLANS[plan][0])

@@ -34,6 +34,8 @@ from lightning_lr import (
 )
 from tests.harness import SGD, Steps, Stream, Toy, close, every_step, loader, trainer_with, used
 
+pytestmark = pytest.mark.slow
+
 BEST = 0.03
 
 

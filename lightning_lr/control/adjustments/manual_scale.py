@@ -2,14 +2,17 @@
 
 from dataclasses import dataclass
 
-from lightning_lr.control.plan import Baseline
+from lightning_lr.control.adjustments.base import Carry, Factor
 from lightning_lr.control.progress import Progress
 
 
-@dataclass
-class ManualScale:
+@dataclass(frozen=True)
+class ManualScale(Factor):
+    """Moves in a straight line from `start_factor` to `factor`, in `over` steps from the step `since`."""
+
+    at_replan = at_smoothing = at_restart = at_cooldown = Carry.ON_TOP
+
     factor: float = 1.0
-    # It gets there in a straight line from `start_factor`, over that many steps from `since`.
     start_factor: float = 1.0
     since: float = 0
     over: float = 0
@@ -19,7 +22,3 @@ class ManualScale:
         if gone >= self.over:
             return self.factor
         return self.start_factor + (self.factor - self.start_factor) * (gone / self.over if gone > 0 else 0)
-
-    def apply(self, values: list[float], progress: Progress, baseline: Baseline) -> list[float]:
-        factor = self.factor_at(progress)
-        return [value * factor for value in values]

@@ -2,18 +2,23 @@
 
 from dataclasses import dataclass
 
-from lightning_lr.control.plan import Baseline
+from lightning_lr.control.adjustments.base import Carry, Factor
 from lightning_lr.control.progress import Progress
 
 
-@dataclass
-class Recovery:
+@dataclass(frozen=True)
+class Recovery(Factor):
+    """Multiplies the values by the factor of each rewind, and counts the rewinds and the skipped updates."""
+
+    at_replan = at_smoothing = at_cooldown = Carry.ON_TOP
+    at_restart = Carry.ABSORBED
+
     scale: float = 1.0  # The product of the factors of all rewinds.
     rewinds: int = 0
     skipped: int = 0
 
-    def apply(self, values: list[float], progress: Progress, baseline: Baseline) -> list[float]:
-        return [value * self.scale for value in values]
+    def factor_at(self, progress: Progress) -> float:
+        return self.scale
 
     def summary(self) -> str:
         skipped = f"Recovery: {self.skipped} update{'s' * (self.skipped != 1)} skipped"

@@ -1,19 +1,24 @@
-"""Leads from the values in use to a new curve, with no jump."""
+"""The way from the values in use to a new curve, without a jump."""
 
 from dataclasses import dataclass
 
+from lightning_lr.control.adjustments.base import Adjustment, Carry, Values
 from lightning_lr.control.plan import Baseline, Place
 from lightning_lr.control.progress import Progress
 
 
-@dataclass
-class Smoothing:
+@dataclass(frozen=True)
+class Smoothing(Adjustment):
+    """Leads from `start_values` to the curve. The gap closes as the curve nears its end, or evenly if it is flat."""
+
+    at_replan = at_smoothing = at_restart = at_cooldown = Carry.ABSORBED
+
     since: float  # A tick.
     start_values: dict[Place, float]
     until: float | None = None  # Set where it ends before the curve does.
 
     def end(self, baseline: Baseline) -> float | None:
-        """The tick by which the values have met the new curve."""
+        """Return the tick by which the values have met the new curve."""
         curve = baseline.curve
         if self.until is not None:
             return self.until
@@ -21,16 +26,15 @@ class Smoothing:
             return curve.warmup
         return baseline.plan.run.total if curve.length is None else curve.length
 
-    def apply(self, values: list[float], progress: Progress, baseline: Baseline) -> list[float]:
-        """The gap to the new curve closes as that curve nears its end, or evenly where it is flat."""
+    def values(self, earlier: Values, baseline: Baseline, progress: Progress, factor: float) -> list[float]:
         tick, since, end = progress.tick(baseline.interval), self.since, self.end(baseline)
         if end is None or tick >= end:
-            return values
-        smoothed = []
+            return earlier(progress, factor)
+        values, smoothed = earlier(progress, 1.0), []
         columns = zip(baseline.places, baseline.peaks, values, baseline.at(since), baseline.at(end), strict=True)
         for place, peak, value, first, last in columns:
             start = self.start_values.get(place, first)
             left = (end - tick) / (end - since) if first == last else (value - last) / (first - last)
             moved = value + (start - first) * min(max(left, 0.0), 1.0)
             smoothed.append(start if tick == since else min(max(moved, 0.0), max(start, value, peak)))
-        return smoothed
+        return [factor * value for value in smoothed]

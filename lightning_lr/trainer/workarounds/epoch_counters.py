@@ -15,7 +15,7 @@ def _trackers(trainer: Trainer) -> list[Any]:
 
 
 def mend(trainer: Trainer) -> bool:
-    """Call within an epoch. Says whether that had never been started."""
+    """Count the running epoch as started. Return whether Lightning had not done so."""
     uncounted = [each for each in _trackers(trainer) if each.started == each.ready == each.processed]
     for tracker in uncounted:
         tracker.started = tracker.ready = tracker.processed + 1
@@ -23,7 +23,7 @@ def mend(trainer: Trainer) -> bool:
 
 
 def uncount_extra_epoch(trainer: Trainer, epochs_done: int, *, in_batch: bool) -> None:
-    """Call in the first batch of a resumed fit, or in an `on_train_epoch_end` before it."""
+    """Take back an epoch that was counted twice. Call it in the first batch of a resume, or in an epoch end before."""
     if _trackers(trainer)[1].processed == epochs_done + 1:
         for tracker in _trackers(trainer):
             tracker.processed -= 1

@@ -11,7 +11,7 @@ from lightning.pytorch import Trainer
 
 
 def move_on(trainer: Trainer, epoch_is_over: bool) -> None:
-    """Call in `on_train_start`. Lightning does not know that an epoch is over if its loader ran dry."""
+    """Make Lightning start the next epoch if the saved one is finished. Call it in `on_train_start`."""
     fit_loop: Any = trainer.fit_loop
     loop, epochs = fit_loop.epoch_loop, fit_loop.epoch_progress
     batches = loop.batch_progress

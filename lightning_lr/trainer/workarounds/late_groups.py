@@ -27,7 +27,7 @@ def describe(trainer: Trainer, launched_counts: list[int], known_as_late: Contai
 
 
 def add_back(trainer: Trainer, optimizer: Optimizer, late: list[LateGroup]) -> None:
-    """Call just before the optimizer loads, so that a user or `BaseFinetuning` who adds them first is left alone."""
+    """Add the saved late groups that nobody else has added. Call it just before the optimizer loads its state."""
     parameters, number = dict(trainer.lightning_module.named_parameters()), trainer.optimizers.index(optimizer)
     for group in late:
         if group.place[0] != number or not set(group.parameters) <= parameters.keys():

@@ -5,13 +5,14 @@ A plateau rule would lose that reading. Seen from Lightning 2.5 to 2.6.6; 2.4 ru
 
 from lightning.pytorch import Trainer
 
-from lightning_lr.trainer import other_callbacks
+from lightning_lr.trainer.adapters import other_callbacks
+from lightning_lr.trainer.adapters.other_callbacks import validates
 from lightning_lr.trainer.messages import say
-from lightning_lr.trainer.monitor import Monitor, validates
+from lightning_lr.trainer.plateau.monitor import Monitor
 
 
 def run_it(trainer: Trainer, monitors: list[Monitor]) -> None:
-    """Call before the first batch."""
+    """Run the validation that was due when the checkpoint was saved. Call it before the first batch."""
     epochs = [monitor.saved.due_epoch for monitor in monitors if monitor.saved.due == "validation"]
     validated = bool(epochs) and validates(trainer)
     if validated:

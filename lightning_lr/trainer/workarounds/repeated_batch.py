@@ -9,7 +9,7 @@ from lightning.pytorch import Trainer
 
 
 def count_it(trainer: Trainer) -> None:
-    """Call before the first batch."""
+    """Count the last batch of the checkpoint as completed. Call it before the first batch."""
     loop: Any = trainer.fit_loop.epoch_loop
     total = loop.batch_progress.total
     if hasattr(loop, "restarted_on_train_batch_end") or total.processed != total.completed + 1:

@@ -8,11 +8,11 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
-from lightning_lr.trainer import internals
+from lightning_lr.trainer.adapters import internals
 
 
 def has_saved_final_step(model_checkpoint: Any, trainer: Trainer) -> bool:
-    """Call in `on_train_end`. A step that was saved only as the last does not count."""
+    """Say whether a `ModelCheckpoint` has saved the final step, other than as `last.ckpt` alone."""
     periods = (
         (trainer.global_step, model_checkpoint._every_n_train_steps),
         (trainer.current_epoch, model_checkpoint.every_n_epochs),

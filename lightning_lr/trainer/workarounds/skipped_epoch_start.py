@@ -8,13 +8,13 @@ from typing import Any
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import BaseFinetuning, GradientAccumulationScheduler, StochasticWeightAveraging
 
-from lightning_lr.trainer import other_callbacks
+from lightning_lr.trainer.adapters import other_callbacks
+from lightning_lr.trainer.adapters.other_callbacks import is_a
 from lightning_lr.trainer.messages import Warner
-from lightning_lr.trainer.other_callbacks import is_a
 
 
 def make_up(trainer: Trainer, never_started: bool, warn: Warner) -> None:
-    """Call at the first batch of a fit."""
+    """Call the skipped hook on the callbacks that the rates depend on. Call it at the first batch of a fit."""
     module = trainer.lightning_module
     for callback in other_callbacks.callbacks_of(trainer):
         if (

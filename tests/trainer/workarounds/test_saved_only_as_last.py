@@ -1,7 +1,7 @@
 import pytest
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from lightning_lr.trainer import internals
+from lightning_lr.trainer.adapters import internals
 from lightning_lr.trainer.workarounds.saved_only_as_last import has_saved_final_step
 from tests.harness import LIGHTNING, fit
 

@@ -1,0 +1,287 @@
+"""Lightning's private attributes. Only this file and the workarounds touch them, and a test pins each use."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import lightning
+import torch
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.utilities.seed import isolate_rng
+from torch.optim import Optimizer
+
+# By the name of the class that has them: a release that drops one is refused before the first step.
+REQUIRED = {
+    "Trainer": (
+        "_accelerator_connector.is_distributed",
+        "_accelerator_connector._layer_sync",
+        "_accelerator_connector.use_distributed_sampler",
+        "_checkpoint_connector._loaded_checkpoint",
+        "_logger_connector._callback_metrics",
+        "_logger_connector._progress_bar_metrics",
+        "_logger_connector._first_loop_iter",
+        "_logger_connector.log_metrics",
+        "fit_loop._data_fetcher",
+        "fit_loop.epoch_progress.total.processed",
+        "fit_loop.epoch_loop._batches_that_stepped",
+        "fit_loop.epoch_loop._results",
+        "fit_loop.epoch_loop._should_accumulate",
+        "fit_loop.epoch_loop._should_check_val_fx",
+        "fit_loop.epoch_loop.batch_progress.total.processed",
+        "fit_loop.epoch_loop.val_loop._data_source",
+        "fit_loop.epoch_loop.val_loop._results",
+        "fit_loop.epoch_loop.val_loop._stage",
+        "fit_loop.epoch_loop.val_loop._trainer_fn",
+        "precision_plugin._clip_gradients",
+    ),
+    "LightningModule": ("_current_fx_name",),
+    "DDPStrategy": ("_start_method",),
+    "ModelParallelStrategy": ("_data_parallel_size",),
+    "MLFlowLogger": ("_tracking_uri",),
+    "EarlyStopping": ("_check_on_train_epoch_end",),
+    "ModelCheckpoint": (
+        "_every_n_train_steps",
+        "_last_checkpoint_saved",
+        "_last_global_step_saved",
+        "_monitor_candidates",
+        "_save_topk_checkpoint",
+        "_save_last_checkpoint",
+    ),
+    "StochasticWeightAveraging": ("_max_epochs",),
+}
+
+# The private attributes of other libraries, each with a module in which a test looks it up.
+OF_OTHER_LIBRARIES = {
+    **dict.fromkeys(["_foreach_add_", "_foreach_mul", "_foreach_norm", "_foreach_zero_"], "torch"),
+    **dict.fromkeys(["_optimizer_load_state_dict_pre_hooks", "_optimizer_step_post_hooks"], "torch.optim.optimizer"),
+    **dict.fromkeys(["_fsdp_flattened", "_params", "_shapes"], "torch.distributed.fsdp._flat_param"),
+    "_flat_param": "torch.distributed.fsdp.fully_sharded_data_parallel",
+    "_get_default_store": "torch.distributed.distributed_c10d",
+    "_iterator": "torch.utils.data.dataloader",
+    "_option_string_actions": "argparse",
+    "_orig_mod": "torch._dynamo.eval_frame",
+    "_step_supports_amp_scaling": "torch.amp.grad_scaler",
+    "_version": "torch.autograd.grad_mode",
+}
+
+
+def probe(*parts: object) -> None:
+    for part in parts:
+        lightnings = [
+            cls for cls in type(part).__mro__ if cls.__module__.startswith(("lightning.", "pytorch_lightning."))
+        ]
+        for name, path in ((cls.__name__, path) for cls in lightnings for path in REQUIRED.get(cls.__name__, ())):
+            try:
+                operator.attrgetter(path)(part)
+            except AttributeError:
+                raise RuntimeError(
+                    f"lightning_lr needs {name}.{path}, which Lightning {lightning.__version__} does not have. "
+                    "Upgrade lightning_lr, or install a Lightning from 2.4 to 2.6."
+                ) from None
+
+
+def listen_to_logging(
+    trainer: Trainer, before_read: Callable[[], None], on_batch_logged: Callable[[int, dict[str, Any]], None]
+) -> None:
+    """Call back before `callback_metrics` is read, and when a batch is logged. Lightning has no hook for either."""
+    stop_listening(trainer)
+    base: Any = type(trainer._logger_connector)
+
+    class Listening(base):  # type: ignore[misc]
+        listens_for = base
+
+        @property
+        def callback_metrics(self) -> Any:
+            before_read()
+            return super().callback_metrics
+
+        def log_metrics(self, metrics: dict[str, Any], step: int | None = None) -> None:
+            if trainer.training and self._first_loop_iter is not None and trainer.loggers:
+                on_batch_logged(int(metrics.get("step", trainer.fit_loop.epoch_loop._batches_that_stepped)), metrics)
+            super().log_metrics(metrics, step)
+
+        def __reduce__(self) -> tuple[Any, ...]:
+            return base, (trainer,), vars(self)
+
+    trainer._logger_connector.__class__ = Listening
+
+
+def stop_listening(trainer: Trainer) -> None:
+    connector = trainer._logger_connector
+    connector.__class__ = getattr(connector, "listens_for", type(connector))
+
+
+def ask_before_clipping(trainer: Trainer, allows: Callable[[Optimizer], bool]) -> None:
+    """Lightning has no hook after all `on_before_optimizer_step` hooks, and none that can keep it from clipping."""
+    stop_asking(trainer)
+    base: Any = type(trainer.precision_plugin)
+
+    class Asking(base):  # type: ignore[misc]
+        asks_for = base
+
+        def _clip_gradients(self, model: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+            if allows(optimizer):
+                super()._clip_gradients(model, optimizer, *args, **kwargs)
+
+        def __reduce__(self) -> tuple[Any, ...]:
+            return object.__new__, (base,), vars(self)
+
+    Asking.__qualname__ = base.__qualname__  # The key of its state in a checkpoint.
+    trainer.precision_plugin.__class__ = Asking
+
+
+def stop_asking(trainer: Trainer) -> None:
+    plugin = trainer.precision_plugin
+    plugin.__class__ = getattr(plugin, "asks_for", type(plugin))
+
+
+def unscales_by_itself(optimizer: Optimizer) -> bool:
+    """Say whether this is a fused optimizer, whose gradients keep the scaler's factor until its step."""
+    return bool(getattr(optimizer, "_step_supports_amp_scaling", False))
+
+
+def may_be_updating(trainer: Trainer) -> bool:
+    """Say whether the optimizer's step may be running, because none of the user's other hooks is."""
+    return trainer.lightning_module._current_fx_name in (None, "optimizer_step")
+
+
+def metric_stores(trainer: Trainer) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the dicts behind `callback_metrics` and the progress bar, without computing any metric again."""
+    connector = trainer._logger_connector
+    return connector._callback_metrics, connector._progress_bar_metrics
+
+
+def batches_processed(trainer: Trainer) -> int:
+    return trainer.fit_loop.epoch_loop.batch_progress.total.processed  # type: ignore[attr-defined, no-any-return]
+
+
+def batches_in_epoch(trainer: Trainer) -> int:
+    """Count this epoch's batches, including the running one. With `dataloader_iter`, a hook's `batch_idx` lags."""
+    return trainer.fit_loop.epoch_loop.batch_progress.current.ready
+
+
+def is_closing_epoch(trainer: Trainer) -> bool:
+    """Say whether the `on_train_epoch_end` hooks are running."""
+    epochs: Any = trainer.fit_loop.epoch_progress.current
+    return bool(epochs.started == epochs.processed > epochs.completed)
+
+
+def logged_for_the_epoch(trainer: Trainer) -> set[str]:
+    """Return the keys that training has logged with `on_epoch=True`. They have no value before the epoch ends."""
+    results = trainer.fit_loop.epoch_loop._results.values()
+    return {each.meta.name + suffix for each in results if each.meta.on_epoch for suffix in ("", "_epoch")}
+
+
+def logged_metric(trainer: Trainer, key: str) -> object:
+    """Return the object that was given to `self.log` for a key of `callback_metrics`."""
+    loop, name = trainer.fit_loop.epoch_loop, key.partition("/dataloader_idx_")[0]
+    results = [*loop.val_loop._results.values(), *loop._results.values()]
+    return next((each.value for each in results if name in (each.meta.name, f"{each.meta.name}_epoch")), None)
+
+
+def stops_at_epoch_ends(early_stopping: Any) -> bool:
+    return bool(early_stopping._check_on_train_epoch_end)
+
+
+def loaded_checkpoint(trainer: Trainer) -> dict[str, Any]:
+    """Return the checkpoint that is being resumed. It is empty if Lightning has not loaded it yet."""
+    return trainer._checkpoint_connector._loaded_checkpoint
+
+
+def validation_is_scheduled(trainer: Trainer) -> bool:
+    """Say whether a validation follows the batch that was just trained, in a run that nobody stops."""
+    if batches_in_epoch(trainer) > trainer.fit_loop.epoch_loop.batch_progress.current.processed:  # type: ignore[attr-defined]
+        return False  # The next batch has begun.
+    fetcher, stopping = trainer.fit_loop._data_fetcher, trainer.should_stop
+    trainer.should_stop = False
+    try:
+        return fetcher is not None and trainer.fit_loop.epoch_loop._should_check_val_fx(fetcher)
+    finally:
+        trainer.should_stop = stopping
+
+
+def run_validation(trainer: Trainer, callbacks: list[Callback], epoch: int) -> None:
+    """Run one whole validation as of that epoch. It has its own loop, so that no saved progress changes."""
+    epoch_loop, epochs = trainer.fit_loop.epoch_loop, trainer.fit_loop.epoch_progress.current
+    real = epoch_loop.val_loop
+    spare = type(real)(trainer, real._trainer_fn, real._stage, verbose=False, inference_mode=False)
+    spare._data_source = real._data_source
+    all_callbacks, counted = trainer.callbacks, epochs.state_dict()  # type: ignore[attr-defined]
+    epoch_loop.val_loop, trainer.callbacks, trainer.validating = spare, callbacks, True  # type: ignore[attr-defined]
+    epochs.load_state_dict({"processed": epoch, "completed": epoch})
+    try:
+        with isolate_rng():
+            spare.run()
+    finally:
+        spare.teardown()
+        epochs.load_state_dict(counted)
+        epoch_loop.val_loop, trainer.callbacks, trainer.training = real, all_callbacks, True  # type: ignore[attr-defined]
+
+
+def epochs_before_swa_added_one(swa: Any) -> int:
+    """Return the user's `max_epochs`. SWA adds one epoch, in which it only updates the batch norms."""
+    return int(swa._max_epochs)
+
+
+def last_saved_step(model_checkpoint: Any) -> int:
+    return int(model_checkpoint._last_global_step_saved)
+
+
+def save_as_final(model_checkpoint: Any, trainer: Trainer, path: str | None) -> None:
+    """Let it save this step as its last, and as its best if it is. `path` is a checkpoint of this step, if any."""
+    candidates = model_checkpoint._monitor_candidates(trainer)
+    if path is not None:
+        vars(model_checkpoint)["_last_checkpoint_saved"] = path  # What `save_last="link"` points at.
+    if model_checkpoint.monitor in candidates or (model_checkpoint.monitor is None and path is None):
+        model_checkpoint._save_topk_checkpoint(trainer, candidates)
+    model_checkpoint._save_last_checkpoint(trainer, candidates)
+
+
+def data_parallel_size(trainer: Trainer) -> int:
+    """Return the number of processes among which the data is split. It works before they are launched."""
+    size = getattr(trainer.strategy, "_data_parallel_size", trainer.num_devices * trainer.num_nodes)
+    return trainer.num_nodes if size == "auto" else int(size)
+
+
+def uses_distributed_sampler(trainer: Trainer) -> bool:
+    connector = trainer._accelerator_connector
+    return connector.use_distributed_sampler and connector.is_distributed
+
+
+def constructor_options(trainer: Trainer) -> dict[str, Any]:
+    """Return those arguments of a Trainer for which it has no public attribute."""
+    connector = trainer._accelerator_connector
+    return {
+        "use_distributed_sampler": connector.use_distributed_sampler,
+        "plugins": connector._layer_sync and [connector._layer_sync],
+        "reload_dataloaders_every_n_epochs": getattr(trainer, "reload_dataloaders_every_n_epochs", 0),
+    }
+
+
+def forks_or_spawns(strategy: object) -> bool:
+    return getattr(strategy, "_start_method", "popen") != "popen"
+
+
+def uncompiled(model: Any) -> Any:
+    """Return the module inside a compiled model. A copy of the compiled model would be compiled again."""
+    return getattr(model, "_orig_mod", model)
+
+
+def forget_workers(loader: Any) -> None:
+    """Keep the copy of a loader from reading from the persistent workers of the original."""
+    vars(loader)["_iterator"] = None
+
+
+def takes_load_hooks(optimizer: Optimizer) -> bool:
+    """Say whether an optimizer takes hooks on `load_state_dict`. A wrapper, such as DeepSpeed's, may not."""
+    return hasattr(optimizer, "_optimizer_load_state_dict_pre_hooks")
+
+
+def key_value_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def stores_keys_as_files(logger: object) -> bool:
+    """Say whether a logger uses each key as a path, as MLflow's file store does."""
+    uri = getattr(logger, "_tracking_uri", None)
+    return isinstance(uri, str) and (uri.startswith("file:") or (":" not in uri and uri != "databricks"))

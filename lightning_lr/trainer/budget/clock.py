@@ -1,0 +1,77 @@
+"""Runs a rule's schedule on the amount that its budget has consumed, in place of the steps."""
+
+import math
+from dataclasses import replace
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import Timer
+
+from lightning_lr.control.budget import Budget
+from lightning_lr.control.progress import Progress
+from lightning_lr.schedules.base import needs
+from lightning_lr.schedules.run import Run
+from lightning_lr.trainer.adapters import other_callbacks
+from lightning_lr.trainer.budget.meter import Meter
+from lightning_lr.trainer.checkpoint import Saved
+from lightning_lr.trainer.messages import Warner
+from lightning_lr.trainer.rule import Rule
+
+
+class BudgetClock:
+    """Adds the consumed amount to a rule's run and progress. For a rule with no budget it changes neither."""
+
+    def __init__(self, trainer: Trainer, rule: Rule, run: Run, warn: Warner) -> None:
+        self._trainer, self._rule, self._warn = trainer, rule, warn
+        self.meter = _on_max_time(trainer, rule, run) if rule.budget is None else Meter(trainer, rule.budget)
+
+    def run(self, run: Run) -> Run:
+        return run if self.meter is None else replace(run, interval=self.meter.unit, budget=self.meter.size)
+
+    def resume(self, progress: Progress, saved: Saved | None) -> Progress:
+        """Return the progress at the start of the fit. A run that did not count cannot say what it has consumed."""
+        if (meter := self.meter) is None:
+            return progress
+        if saved is not None and saved.loop.tally is not None and saved.rule.run.interval == meter.unit:
+            meter.resume(saved.loop.tally)
+            return replace(progress, consumed=saved.rule.state.progress.consumed)
+        if progress.step and self._rule.budget is not None and self._rule.on_change != "restart":
+            raise ValueError(
+                f"The checkpoint does not say how many {meter.unit}s were consumed in its {progress.step:.0f} steps. "
+                'Resume without budget=, or pass on_change="restart" to start the budget and the schedule here.'
+            )
+        return replace(progress, consumed=meter.total)
+
+    def advance(self, earlier: Progress, progress: Progress, *, trained: bool) -> Progress:
+        """Count the batch, if one was trained. An update uses the amount consumed before its first batch."""
+        if self.meter is None:
+            return progress
+        if trained:
+            self.meter.after_batch()
+        consumed = earlier.consumed if progress.step == earlier.step else max(earlier.consumed, self.meter.total)
+        return Progress(progress.step, progress.epoch, progress.epoch_start, consumed)
+
+    def check_limits(self, limits: Run, step: float) -> None:
+        """Warn if the Trainer will stop before the budget is spent. Call it after the first batch."""
+        trainer, meter = self._trainer, self.meter
+        if meter is None or self._rule.budget is None:
+            return
+        if meter.unit == "second":
+            timer, limit = other_callbacks.find(trainer, Timer), other_callbacks.max_time(trainer)
+            reach = math.inf if timer is None or limit is None else limit - timer.time_elapsed() + 1
+        else:
+            a_step = trainer.accumulate_grad_batches * meter.mean_batch
+            reach = math.inf if limits.total_steps is None else (limits.total_steps - step) * a_step
+        if meter.total + reach < meter.size:
+            self._warn.about_length(
+                f"The Trainer's own limit ends this run after about {meter.total + reach:.4g} of the budget's "
+                f"{meter.size:.4g} {meter.unit}s, before the curve ends. Raise it, or pass max_epochs=-1."
+            )
+
+
+def _on_max_time(trainer: Trainer, rule: Rule, run: Run) -> Meter | None:
+    """Use `max_time` as the budget of a schedule that needs a length, if the Trainer has no other limit."""
+    limit = other_callbacks.max_time(trainer)
+    if limit is None or run.total_steps is not None or run.total_epochs is not None or rule.interval != "step":
+        return None
+    lacks_only_a_length = needs(rule.schedule, run) and not needs(rule.schedule, Run(10**9, None, run.epoch_sizes))
+    return Meter(trainer, Budget(f"{limit}s"), other_callbacks.find(trainer, Timer)) if lacks_only_a_length else None

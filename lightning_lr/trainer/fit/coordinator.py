@@ -1,0 +1,182 @@
+"""Serves all rules of a Trainer together, through one call of `fit`."""
+
+import copy
+from typing import Any
+
+from lightning.pytorch import Callback, Trainer
+from torch.optim import Optimizer
+
+from lightning_lr.control.history import Event
+from lightning_lr.trainer import checkpoint
+from lightning_lr.trainer.adapters import internals
+from lightning_lr.trainer.binding import stock_schedulers
+from lightning_lr.trainer.binding.claims import Claim
+from lightning_lr.trainer.binding.launch import Launch
+from lightning_lr.trainer.fit import hyperparameters
+from lightning_lr.trainer.fit.fit import Fit
+from lightning_lr.trainer.messages import Warner, announce
+from lightning_lr.trainer.plateau.best_weights import BestWeights
+from lightning_lr.trainer.workarounds import finished_epoch, late_groups, repeated_batch
+
+_ON_THE_TRAINER = "_lightning_lr"
+
+
+class Coordinator:
+    """Binds the rules when the optimizers exist, starts them when training does, and keeps what they end with.
+
+    Every callback forwards every hook, so each method may be called several times for one moment.
+    """
+
+    def __init__(
+        self, trainer: Any, states: dict[str, dict[str, Any]], best_weights: BestWeights | None = None
+    ) -> None:
+        self._trainer = trainer  # None once the fit is over.
+        self._states = states  # The saved rules to continue from, by key. After the fit, the final ones.
+        self._best_weights = best_weights or BestWeights()
+        self._warn = Warner(self._trainer)
+        self._launch: Launch | None = None
+        self._saved_schedulers: list[Any] = []
+        self._reloaded = False
+        self.fit: Fit | None = None
+        self.found_peak: float | None = None  # The result of a search, until a fit has started with it.
+
+    @property
+    def claims(self) -> list[Claim]:
+        return [] if self._launch is None else self._launch.claims
+
+    @classmethod
+    def of(cls, trainer: Trainer) -> "Coordinator":
+        """Return the coordinator of the running fit. A second fit continues the first, even with new callbacks."""
+        latest = cls.latest(trainer) or cls(None, {})
+        if latest._trainer is None:
+            earlier, latest = latest, cls(trainer, latest._states, latest._best_weights)
+            latest.found_peak, vars(trainer)[_ON_THE_TRAINER] = earlier.found_peak, latest
+        return latest
+
+    @staticmethod
+    def latest(trainer: Trainer) -> "Coordinator | None":
+        held = vars(trainer).get(_ON_THE_TRAINER)
+        return Coordinator(None, held) if isinstance(held, dict) else held
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle only the states. A Trainer is pickled for spawned processes and workers, where no fit is running."""
+        return dict, (self._states,)
+
+    def load_checkpoint(self, loaded: dict[str, Any], *, for_training: bool = True) -> None:
+        if for_training:
+            self._reloaded, self._best_weights = self.fit is not None, BestWeights(loaded)
+        elif self.claims:
+            return  # A test after the fit leaves its states alone.
+        self._states, self._saved_schedulers = checkpoint.states_in(loaded), loaded.get("lr_schedulers") or []
+
+    def load_state(self, key: str, state: dict[str, Any]) -> None:
+        if key not in self._states or self._trainer is not None:  # Testing a checkpoint needs no readable state.
+            checkpoint.decode(state)
+        if self.fit is None and (self._trainer is not None or not self.claims):
+            self._states = self._states | {key: state}
+
+    def bind(self, callback: Callback) -> Launch:
+        """Give each rule its groups. Call it while the optimizers hold the launched values, and not a checkpoint's."""
+        if self._launch is None or not self._launch.covers(callback):
+            internals.probe(
+                self._trainer, self._trainer.lightning_module, self._trainer.strategy, *self._trainer.loggers
+            )
+            if self._launch is not None:
+                self._launch.remove_hooks()
+            self._launch = Launch(self._trainer, self._add_late_groups)
+        return self._launch
+
+    def _add_late_groups(self, optimizer: Optimizer) -> None:
+        for saved in map(checkpoint.decode, self._states.values()):
+            late_groups.add_back(self._trainer, optimizer, saved.loop.late_groups)
+
+    def plan(self, callback: Callback) -> Fit:
+        """Work every rule's plan out, and write nothing."""
+        internals.probe(*self._trainer.callbacks)  # Some callbacks have all their attributes only now.
+        launch = self.bind(callback)
+        launch.settle_peaks(bool(self._states), self._warn)
+        fit = Fit(self._trainer, launch, self._states, self._best_weights, self.found_peak, self._warn)
+        for rule in fit.rules:
+            if self.found_peak is not None and rule.rule.sets_rate:
+                rule.controller.record("peak_searched", peak=self.found_peak)
+            if rule.resumed.saved is None and rule.rule.sets_rate and launch.resumed:
+                announce(stock_schedulers.take_over_plateau(rule.engine, self._saved_schedulers))
+        return fit
+
+    def start(self, callback: Callback) -> None:
+        if self.fit is None:
+            self.fit, self.found_peak = self.plan(callback), None
+            self.fit.start()
+            hyperparameters.log_plans(self._trainer, self.fit.rules)
+            repeated_batch.count_it(self._trainer)
+            finished_epoch.move_on(self._trainer, self.fit.resumes_between_epochs)
+
+    def current_fit(self, callback: Callback) -> Fit:
+        """Return the running fit. It starts again here if a finder has run, or the optimizers were replaced."""
+        if self.fit is None or self._launch is None:
+            self.start(callback)
+        elif self._reloaded or not self._launch.covers(callback):
+            self._start_over(callback, self._launch, self.fit)
+        assert self.fit is not None
+        return self.fit
+
+    def _start_over(self, callback: Callback, launch: Launch, fit: Fit) -> None:
+        """Bind and start the rules again, and continue them as from a checkpoint."""
+        if self._reloaded:
+            for rule in fit.rules:
+                rule.engine.take_found_peaks()
+        self._states, self._launch, self.fit, self._reloaded = fit.stop(for_good=False), None, None, False
+        renewed = self.bind(callback)
+        renewed.take_over_from(launch, fit.last_used)
+        self.fit = Fit(self._trainer, renewed, self._states, self._best_weights, None, self._warn)
+        self.fit.start()
+
+    def finish(self) -> None:
+        if self.fit is not None:
+            self.fit.finish()
+        self.close()
+
+    def close(self) -> None:
+        """Take the states while the Trainer's loops can still be asked, for checkpoints saved later."""
+        fit, self.fit = self.fit, None
+        if fit is not None:
+            self._states = fit.stop(for_good=True)
+        if self._launch is not None:
+            self._launch.remove_hooks()
+        self._trainer = None
+
+    def claim_of(self, callback: Callback) -> Claim | None:
+        return next((claim for claim in self.claims if claim.callback is callback), None)
+
+    def state_of(self, callback: Callback, *, on_all_ranks: bool = False) -> dict[str, Any]:
+        """Return a rule's state, and change nothing. With `on_all_ranks`, every rank is asking, so they may compare."""
+        claim = self.claim_of(callback)
+        if claim is None:
+            return {} if self.claims else copy.deepcopy(self._states.get(callback.state_key, {}))
+        if self.fit is None:
+            return copy.deepcopy(self._states.get(claim.key, {}))
+        return self.fit.state_of(self.fit.rule_of(callback), on_all_ranks)
+
+    def events_of(self, callback: Callback) -> list[Event]:
+        if self.fit is not None and self.claim_of(callback) is not None:
+            return copy.deepcopy(self.fit.rule_of(callback).controller.events)
+        state = self.state_of(callback)
+        return checkpoint.decode(state).rule.state.history.events if state else []
+
+    def complete_checkpoint(
+        self, trainer: Trainer, callback: Callback, saved: dict[str, Any], from_helper: bool
+    ) -> None:
+        """Add to a checkpoint what the ranks must agree on.
+
+        This runs on every rank, unless an error has stopped some.
+        """
+        claim = self.claim_of(callback)
+        if claim is None or (self.fit is None and claim.key not in self._states):
+            return
+        if from_helper:
+            saved["callbacks"].pop(callback.state_key, None)
+        on_all_ranks = self.fit is not None and (self._trainer.world_size == 1 or not self._trainer.interrupted)
+        place = saved.setdefault(checkpoint.HELPER_KEY, {}) if from_helper else saved["callbacks"]
+        place[claim.key] = self.state_of(callback, on_all_ranks=on_all_ranks)
+        if claim.rule.plateau is not None and claim.rule.plateau.restore_best:
+            self._best_weights.save(trainer, claim.rule.plateau.monitor, saved)

@@ -1,0 +1,143 @@
+"""Warns of a run that will not do, or has not done, what its plan suggests."""
+
+import math
+from dataclasses import replace
+
+from lightning.pytorch import Trainer
+
+from lightning_lr.control import describe
+from lightning_lr.control.controller import Controller
+from lightning_lr.schedules.run import converting_to_steps
+from lightning_lr.trainer.adapters import other_callbacks
+from lightning_lr.trainer.fit.active_rule import ActiveRule
+from lightning_lr.trainer.messages import Warner
+
+_FAR = 0.1  # As a share of the planned length.
+
+
+def check_plan(rule: ActiveRule, warn: Warner) -> None:
+    """Warn of a change of plan, and of a plan that cannot do what the user meant."""
+    controller, warmup = rule.controller, rule.rule.new_group_warmup
+    if rule.engine.change_of_plan:
+        warn(rule.engine.change_of_plan)
+    with converting_to_steps(f"new_group_warmup={warmup!r}"):
+        controller.baseline.span.ticks(warmup)
+    if rule.rule.peak is not None and describe.ignores_peaks(controller):
+        warn(f"peak= has no effect, since {controller.plan.schedule!r} has absolute rates: change those.")
+    for warning in describe.plan_warnings(controller):
+        warn.about_length(warning)
+    if not rule.guard.handed_to_swa and (idle := describe.foreseen_idle_epoch(controller)):
+        warn.about_length(idle, topic="idle epoch")
+
+
+def check_has_work_left(rule: ActiveRule, warn: Warner) -> None:
+    """Warn if the checkpoint has already reached the end of the run."""
+    cooling = rule.controller.cooling
+    if cooling is not None and cooling.ends_the_run:
+        warn("The checkpoint ends a cooldown, so the run stops here. Leave the Cooldown out to train on.")
+    elif rule.ending == "plateau":
+        warn("The checkpoint has stalled after its last cut, so the run stops here. Raise max_cuts to train on.")
+    elif rule.ending:
+        warn("The checkpoint has spent its budget, so the run stops here. Raise the budget to train on.")
+
+
+def check_resume(rule: ActiveRule, optimizers_loaded: bool, warn: Warner) -> None:
+    """Warn if the first value of a resume jumps from the checkpoint's. Call it before that value is written."""
+    controller, binding = rule.controller, rule.engine.binding
+    if rule.engine.change_of_plan or rule.resumed.leaves_cooldown or rule.guard.handed_to_swa:
+        return
+    progress, first = controller.progress, controller.values()
+    held = rule.engine.held_values()
+    joining = [e["group"] for e in controller.events if e["kind"] == "group_joined" and e["step"] == progress.step]
+    if (
+        rule.resumed.saved is not None and rule.resumed.loop.ahead_at is not None
+    ):  # The optimizer had yet to be given these.
+        held |= rule.resumed.saved.values
+    nearby = [_values_near(controller, shift) for shift in (-1, 1)]
+    for group, slot, value, *neighbours in zip(controller.groups, binding.slots, first, *nearby, strict=True):
+        was, move = held[group.place], max(abs(neighbour - value) for neighbour in neighbours)
+        from_checkpoint = (optimizers_loaded or was != slot.peak) and group.name not in joining
+        if from_checkpoint and abs(was - value) > move + 1e-6 * max(was, value):
+            warn(
+                f"At this resume, {group.name} jumps from the checkpoint's {was:.4g} to {value:.4g}, which is where "
+                f"the schedule stands at step {progress.step:.0f}. To go on from {was:.4g}, change the schedule or "
+                "the optimizer's rate, which is the peak."
+            )
+            return
+
+
+def _values_near(controller: Controller, shift: int) -> list[float]:
+    progress = controller.progress
+    a_step = progress.consumed / (progress.step or 1)
+    step, epoch, consumed = (
+        max(each, 0) for each in (progress.step + shift, progress.epoch + shift, progress.consumed + shift * a_step)
+    )
+    try:
+        return controller.values(replace(progress, step=step, epoch=int(epoch), consumed=consumed))
+    except Exception:  # A user's function need not work beyond the last step.
+        return controller.values()
+
+
+class FrozenParameters:
+    """Watches the frozen parameters that no optimizer holds. Unfreezing one of them does not make it train."""
+
+    def __init__(self, trainer: Trainer, warn: Warner) -> None:
+        self._trainer, self._warn = trainer, warn
+        named = trainer.lightning_module.named_parameters() if other_callbacks.groups_may_join(trainer) else ()
+        held = other_callbacks.held_parameters(trainer)
+        self._frozen = {name: each for name, each in named if not each.requires_grad and id(each) not in held}
+
+    def check(self) -> None:
+        thawed = {name: self._frozen.pop(name) for name, each in list(self._frozen.items()) if each.grad is not None}
+        held = other_callbacks.held_parameters(self._trainer) if thawed else set()
+        if left_out := [name for name, each in thawed.items() if id(each) not in held]:
+            self._warn(
+                f"The parameter {left_out[0]} was unfrozen, but no optimizer holds it, so it does not train. Add it "
+                "with add_param_group, or build the optimizer with param_groups(..., include_frozen=True).",
+                topic="unfrozen",
+            )
+
+
+def check_lr_scales(rules: list[ActiveRule], warn: Warner) -> None:
+    for slot in (slot for rule in rules if rule.rule.sets_rate for slot in rule.engine.binding.slots):
+        if (scale := slot.group.get("lr_scale", slot.scale)) != slot.scale:
+            warn(
+                f"The lr_scale of group {slot.index} was changed from {slot.scale:g} to {scale} during the run, which "
+                "has no effect: it is read at the start. Call set_scale() on a rule for that group.",
+                topic="lr_scale",
+            )
+
+
+def check_end_of_fit(rules: list[ActiveRule], warn: Warner) -> None:
+    ended_otherwise = any(rule.controller.cooling or rule.guard.handed_to_swa or rule.ending for rule in rules)
+    for rule in rules:
+        controller, binding = rule.controller, rule.engine.binding
+        cooling, plateau = controller.cooling, controller.plan.plateau
+        if not cooling.finished if cooling else rule.rule.cools_on("deadline"):
+            warn.about_length("The run ended before its cooldown did. Resume it with a higher limit to finish.")
+        elif not ended_otherwise:
+            check_length(controller, controller.progress.tick(controller.plan.run.interval), warn)
+        if binding.missing():
+            warn(f"A group never appeared, and nothing was scheduled for it: {binding.describe_missing()}")
+        if plateau is not None and cooling is None and not controller.readings.count:
+            warn.about_length(
+                f"The plateau rule never got a reading of {plateau.monitor!r}. It counts only "
+                "validations after the warmup: validate more often, or shorten the warmup.",
+                topic=f"no reading of {plateau.monitor}",
+            )
+
+
+def check_length(controller: Controller, last_tick: float, warn: Warner) -> None:
+    run, length = controller.plan.run, controller.baseline.curve.length
+    if run.total is not None and controller.plan.needs_total:
+        planned, off = run.total, abs(last_tick - run.total)
+    elif length is not None:
+        planned, off = math.ceil(length), length - last_tick
+    else:
+        return
+    if off > max(_FAR * planned, 1):
+        warn.about_length(
+            f"The run ends at {run.interval} {last_tick:.0f}, but the schedule was planned for {planned} "
+            f"{run.interval}s. If the run was not stopped on purpose, pass its real length as "
+            f"{'total_steps' if run.budget is None else 'budget'}=."
+        )

@@ -1,0 +1,286 @@
+"""Passes the tracker's events on to every rule while training runs."""
+
+from dataclasses import replace
+from typing import Any
+
+from lightning.pytorch import Callback, Trainer
+
+from lightning_lr.control import codec
+from lightning_lr.control.progress import Progress
+from lightning_lr.trainer import checkpoint
+from lightning_lr.trainer.adapters import internals, other_callbacks
+from lightning_lr.trainer.binding import ownership, peaks
+from lightning_lr.trainer.binding.claims import Claim, refuse_overlap
+from lightning_lr.trainer.binding.launch import Launch
+from lightning_lr.trainer.checkpoint import Saved, SavedLoop
+from lightning_lr.trainer.fit import diagnostics, final_checkpoint
+from lightning_lr.trainer.fit.active_rule import ActiveRule
+from lightning_lr.trainer.fit.logs import RateLog
+from lightning_lr.trainer.fit.rule_resume import resume_rule
+from lightning_lr.trainer.fit.run_length import RunLength
+from lightning_lr.trainer.fit.tracker import EpochEnd, LoopTracker, Phase, Position
+from lightning_lr.trainer.messages import Warner
+from lightning_lr.trainer.plateau.best_weights import BestWeights
+from lightning_lr.trainer.requests.cooldowns import CLOCK_SLACK
+from lightning_lr.trainer.workarounds import epoch_counters, late_groups, lost_validation, skipped_epoch_start
+
+_CHECK_GROUPS_EVERY = 50  # Batches.
+
+
+class Fit:
+    """Holds the rules of a running fit.
+
+    It writes the next values as soon as a batch ends, so that others can read them.
+    """
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        launch: Launch,
+        states: dict[str, Any],
+        best_weights: BestWeights,
+        found_peak: float | None,
+        warn: Warner,
+    ) -> None:
+        self._trainer, self._launch, self._warn = trainer, launch, warn
+        found = [self._state_to_continue(claim, states) for claim in launch.claims]
+        self._saved = saved = next(filter(None, found), None)
+        self._earlier_late = {group.place for group in saved.loop.late_groups} if saved else set()
+        self.run_length = RunLength(trainer, saved)
+        self.tracker = LoopTracker(self, self._first_position(), self.run_length.counts_batches)
+        self._first_processed = self.tracker.position.processed
+        for claim in launch.claims:
+            claim.binding.adopt_new_groups()
+        refuse_overlap(launch.claims)
+        self._given_up = ownership.given_up(launch, states) if trainer.global_step or saved else []
+        late = self._earlier_late | launch.late_places()
+        peaks.set_peaks(launch.claims, found, late, found_peak)
+        self.rules: list[ActiveRule] = []
+        for claim, own in zip(launch.claims, found, strict=True):
+            progress = self.tracker.position.progress
+            resumed = resume_rule(trainer, claim, self.run_length, progress, own, late, self._given_up, warn)
+            self.rules.append(ActiveRule(trainer, resumed, self.tracker, self.run_length, best_weights, warn))
+            diagnostics.check_plan(self.rules[-1], warn)
+        self._meters = [rule.meter for rule in self.rules if rule.meter is not None]
+        self._frozen = diagnostics.FrozenParameters(trainer, warn)
+        self.log = RateLog(
+            trainer,
+            [rule.engine for rule in self.rules if rule.rule.log],
+            [rule.meter for rule in self.rules if rule.meter and rule.rule.log],
+            launch.counts,
+            warn,
+        )
+
+    def _first_position(self) -> Position:
+        trainer, saved, processed = self._trainer, self._saved, internals.batches_processed(self._trainer)
+        loop = saved.loop if saved else SavedLoop(batches=processed)
+        step = loop.batches if self.run_length.counts_batches else trainer.global_step
+        if saved is None:
+            progress = Progress(step, self.run_length.epochs_done(step), step)
+        else:
+            progress = replace(saved.rule.state.progress, step=step)
+        return Position(progress, loop.batches, loop.epoch_batches, loop.validated_at, processed)
+
+    def _state_to_continue(self, claim: Claim, states: dict[str, Any]) -> Saved | None:
+        places = {slot.place for slot in claim.binding.slots}
+        saved = checkpoint.choose(states, claim.key, claim.rule.hyperparameter, places)
+        if saved is not None and (step := saved.rule.state.progress.step) > 0 and self._trainer.global_step == 0:
+            self._warn(f"The saved schedule is at step {step:.0f}, but the Trainer is at 0: it starts afresh.")
+            return None
+        return saved
+
+    def rule_of(self, callback: Callback) -> ActiveRule:
+        return next(rule for rule in self.rules if rule.claim.callback is callback)
+
+    def start(self) -> None:
+        trainer, saved = self._trainer, self._saved
+        self.log.attach()
+        ownership.hand_back(self._given_up, [rule.resumed.saved for rule in self.rules], self._warn)
+        for rule in self.rules:
+            if self._launch.resumed:
+                diagnostics.check_resume(rule, self._launch.optimizers_loaded, self._warn)
+            rule.start()
+            diagnostics.check_has_work_left(rule, self._warn)
+        if saved is not None and saved.loop.ahead_at is not None and not saved.loop.epoch_batches:
+            self._compare_epoch_with_plan(saved.loop.ahead_at, EpochEnd.LAST_BATCH)
+        monitors = [rule.monitor for rule in self.rules if rule.monitor and not rule.controller.ignores_readings()]
+        lost_validation.run_it(trainer, monitors)
+
+    @property
+    def resumes_between_epochs(self) -> bool:
+        return self._saved is not None and self._launch.resumed and not self._saved.loop.epoch_batches
+
+    def _mend_epoch_count(self) -> None:
+        if self._saved is not None and self._launch.resumed:
+            epochs_done, in_batch = self.tracker.position.progress.epoch, self.tracker.has_seen_a_batch
+            epoch_counters.uncount_extra_epoch(self._trainer, epochs_done, in_batch=in_batch)
+
+    def on_first_batch(self) -> None:
+        self._mend_epoch_count()
+        never_started = epoch_counters.mend(self._trainer)
+        skipped_epoch_start.make_up(self._trainer, never_started, self._warn)
+
+    def before_batch(self, batch: Any) -> None:
+        if self.tracker.phase is not Phase.IN_BATCH:
+            for meter in self._meters:
+                meter.before_batch(batch)
+        self.tracker.batch_start(internals.batches_in_epoch(self._trainer) == 1)
+
+    def on_batch_start(self, after_other_hooks: bool) -> None:
+        if after_other_hooks:
+            for rule in self.rules:
+                rule.sync_before_batch()
+        self._compare_batch_with_plan()
+        for rule in self.rules:
+            if rule.engine.binding.has_new_groups():
+                self._join(rule)
+            rule.before_batch()
+        self.log.show()
+
+    def _compare_batch_with_plan(self) -> None:
+        batches, expected = internals.batches_in_epoch(self._trainer), self.run_length.experience.batches
+        if batches == 1 or self.tracker.position.processed == self._first_processed:
+            self.run_length.read_loader()  # The Trainer's limits and accumulation may have been changed too.
+        elif expected is not None and batches > expected:
+            self.run_length.note_overrun(batches)
+        else:
+            return
+        for rule in self.rules:
+            rule.replan(epoch_ended=False)
+
+    def _compare_epoch_with_plan(self, batches: int, how: EpochEnd) -> None:
+        if how is not EpochEnd.ABANDONED:
+            cut_short = how is EpochEnd.CUT_SHORT
+            self.run_length.note_epoch(batches - cut_short, self.tracker.position.batches, cut_short=cut_short)
+        for rule in self.rules:
+            rule.replan(epoch_ended=True)
+
+    def after_request(self) -> None:
+        """Let a request from a hook that comes after ours still reach the update of this batch."""
+        trainer, tracker = self._trainer, self.tracker
+        is_in_batch = (
+            tracker.phase is Phase.IN_BATCH and internals.batches_processed(trainer) == tracker.position.processed
+        )
+        if is_in_batch and not internals.may_be_updating(trainer):  # A signal handler may run at any moment.
+            for rule in self.rules:
+                rule.take_requests(looks_at_files=False)
+                rule.last_used = rule.engine.binding.written
+            self.log.show()
+
+    def before_update(self) -> None:
+        for rule in self.rules:
+            if rule.engine.binding.has_new_groups():
+                self._join(rule)
+                self.log.show()
+            rule.guard.undo_other_writes()
+
+    def _join(self, rule: ActiveRule) -> None:
+        rule.join_new_groups()
+        refuse_overlap(self._launch.claims)
+        self.log.rename()
+
+    def after_batch(self) -> None:
+        trainer = self._trainer
+        self.tracker.batch_end(internals.batches_processed(trainer), trainer.global_step, trainer.is_last_batch)
+
+    def on_progress(self, before: Position, epoch_end: EpochEnd | None) -> None:
+        for rule in self.rules:
+            rule.advance(before)
+            if before.processed == self._first_processed:
+                rule.clock.check_limits(rule.limits(), self.tracker.position.progress.step)
+        if epoch_end is not None or before.batches % _CHECK_GROUPS_EVERY == 0:
+            self._check_groups()
+        if epoch_end is not None:
+            self._compare_epoch_with_plan(internals.batches_in_epoch(self._trainer), epoch_end)
+
+    def _check_groups(self) -> None:
+        self._frozen.check()
+        diagnostics.check_lr_scales(self.rules, self._warn)
+
+    def on_validation(self) -> None:
+        for rule in self.rules:
+            rule.after_validation()
+        self._protect_cooldowns()
+
+    def _protect_cooldowns(self) -> None:
+        if any((cooling := rule.controller.cooling) and not cooling.finished for rule in self.rules):
+            other_callbacks.hold_early_stopping(self._trainer)
+
+    def before_epoch(self) -> None:
+        self.tracker.epoch_start()
+        for rule in self.rules:
+            rule.read_pending_metric()
+
+    def after_epoch(self) -> None:
+        self.tracker.epoch_end(internals.batches_processed(self._trainer), self._is_stopped())
+
+    def _is_stopped(self) -> bool:
+        return bool(self._trainer.should_stop or 0 <= self._trainer.max_steps <= self._trainer.global_step)
+
+    def on_epoch_hooks(self) -> None:
+        """Read a metric of the epoch's end.
+
+        What the module's own hook logs comes later, and is read before the next epoch.
+        """
+        for rule in self.rules:
+            rule.read_pending_metric(last_chance=False)
+        self._protect_cooldowns()
+        if not self.tracker.has_seen_a_batch and not self.tracker.position.epoch_batches:
+            self._mend_epoch_count()
+
+    def finish(self) -> None:
+        for rule in self.rules:
+            rule.read_pending_metric()
+        if self.tracker.has_seen_a_batch:
+            for rule in self.rules:
+                rule.follow_deadline(CLOCK_SLACK)
+            if ending := next((rule.ending for rule in self.rules if rule.ending), None):
+                final_checkpoint.conclude(self._trainer, self.tracker.position, ending)
+            self._check_groups()
+            diagnostics.check_end_of_fit(self.rules, self._warn)
+
+    def last_used(self, claim: Claim) -> list[float]:
+        return self.rule_of(claim.callback).last_used
+
+    def stop(self, *, for_good: bool) -> dict[str, Any]:
+        """Stop logging, and return the final state of each rule by its key."""
+        if not for_good:
+            self.log.rename()  # The groups may come back under other names.
+        self.log.detach()
+        for claim in self._launch.claims:
+            for slot in claim.binding.slots:
+                slot.leave()
+        return {rule.claim.key: self.state_of(rule, self._trainer.world_size == 1) for rule in self.rules}
+
+    def state_of(self, rule: ActiveRule, on_all_ranks: bool) -> dict[str, Any]:
+        """Return a rule's state. A signal, an error or an earlier callback may ask between an update and our hook."""
+        trainer, tracker = self._trainer, self.tracker
+        position = tracker.position_after(
+            internals.batches_processed(trainer), trainer.global_step, trainer.is_last_batch
+        )
+        after_batch = tracker.phase is Phase.AFTER_BATCH or position is not tracker.position
+        if position.epoch_batches and internals.is_closing_epoch(trainer) and not self._is_stopped():
+            position = position.next_epoch()  # Its loader ran dry, which our hook is about to find.
+        trigger = rule.trigger if rule.controller.cooling is None else None
+        loop = SavedLoop(
+            batches=position.batches,
+            epoch_batches=position.epoch_batches,
+            validated_at=position.validated_at,
+            late_groups=late_groups.describe(trainer, self._launch.counts, self._earlier_late),
+            cooldown_requested=bool(trigger and trigger.request.waiting(position.batches, on_all_ranks)),
+            scale_requested=rule.steering.request.waiting(position.batches, on_all_ranks),
+            experience=self.run_length.experience,
+            ahead_at=None if position is tracker.position else internals.batches_in_epoch(trainer),
+            handed_to_swa=rule.guard.handed_to_swa,
+            found_factor=rule.engine.binding.found_factor,
+        )
+        progress, ahead = rule.controller.progress, position.batches != rule.batches_counted
+        if rule.meter is not None:
+            loop = replace(loop, tally=(tally := rule.meter.to_save(ahead, on_all_ranks)))
+            if ahead and position.progress.step != progress.step:
+                progress = replace(progress, consumed=max(progress.consumed, tally.total))
+        progress = replace(position.progress, consumed=progress.consumed)
+        if rule.monitor is not None:
+            counts = not rule.controller.ignores_readings(progress)
+            loop = replace(loop, monitor=rule.monitor.to_save(position, counts, after_batch, on_all_ranks))
+        return codec.encode(rule.controller.saved(progress)) | {"loop": checkpoint.encode_loop(loop)}

@@ -1,0 +1,149 @@
+"""The run's length, as the Trainer's limits and loaders give it and as its epochs have turned out.
+
+Ask from `on_train_start` on, not before: earlier, setting the data up would lose a stateful loader's position.
+"""
+
+import math
+from dataclasses import replace
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import GradientAccumulationScheduler
+
+from lightning_lr.control.progress import Progress
+from lightning_lr.schedules.run import Run
+from lightning_lr.trainer.adapters import internals, other_callbacks
+from lightning_lr.trainer.checkpoint import Experience, Saved
+
+EpochSizes = tuple[tuple[int, int], ...]
+
+
+class RunLength:
+    """Works out the run's length in steps and epochs. Creating one, and `read_loader`, are collective calls."""
+
+    def __init__(self, trainer: Trainer, saved: Saved | None) -> None:
+        self._trainer, self._manual = trainer, not trainer.lightning_module.automatic_optimization
+        self._reloads = bool(getattr(trainer, "reload_dataloaders_every_n_epochs", 0))
+        declared = self._declared_batches()
+        earlier = saved.loop.experience if saved else None
+        # A loader that is reloaded may still be the last epoch's, so it is compared at the first batch.
+        if earlier is not None and (earlier.declared == declared or self._reloads):
+            self.experience = earlier
+        else:
+            self.experience = Experience(declared, declared, earlier.updates_per_batch if earlier else None)
+        self.counts_batches = usual = self._manual and not self._max_steps_may_end_the_run()
+        if self._manual and saved is not None and saved.loop.batches != trainer.global_step:
+            self.counts_batches = saved.rule.state.progress.step == saved.loop.batches  # A run keeps its unit.
+            if self.counts_batches != usual and self.experience.updates_per_batch is None and saved.loop.batches:
+                self.experience = replace(self.experience, updates_per_batch=trainer.global_step / saved.loop.batches)
+
+    def _max_steps_may_end_the_run(self) -> bool:
+        trainer = self._trainer
+        most_steps = (
+            (self._epoch_limit() or math.inf) * (self.experience.declared or math.inf) * len(trainer.optimizers)
+        )
+        return 0 <= trainer.max_steps < most_steps and not other_callbacks.is_dev_run(trainer)
+
+    def __str__(self) -> str:
+        if not self._manual:
+            return ""
+        return "a step is a training batch" if self.counts_batches else "a step is an optimizer step, as in global_step"
+
+    @property
+    def steps_per_batch(self) -> float:
+        """The steps that one batch makes, as far as that is known in advance."""
+        if self._manual:
+            return 1 if self.counts_batches else len(self._trainer.optimizers)
+        return 1 / self._trainer.accumulate_grad_batches
+
+    def _declared_batches(self) -> int | None:
+        batches = self._trainer.num_training_batches
+        # Loaders of unequal length must not give the ranks unequal rates.
+        return self._trainer.strategy.broadcast(int(batches) if 0 < batches < math.inf else None)
+
+    def read_loader(self) -> None:
+        if self._reloads:
+            if (declared := self._declared_batches()) != self.experience.declared:
+                self.experience = Experience(declared, declared, self.experience.updates_per_batch)
+
+    def note_epoch(self, batches: int, all_batches: int, *, cut_short: bool) -> None:
+        """Expect later epochs to have this size. An epoch that a hook cut short counts only when that happens twice."""
+        earlier = self.experience
+        expected = earlier.batches if not batches or (cut_short and batches != earlier.cut_short_at) else batches
+        updates = self._trainer.global_step / all_batches if self._manual and all_batches else None
+        self.experience = Experience(earlier.declared, expected, updates, batches if cut_short else None)
+
+    def note_overrun(self, batches: int) -> None:
+        """Expect a longer epoch, because this one has reached more batches than expected."""
+        guess = batches if self._trainer.is_last_batch else 2 * batches
+        self.experience = replace(self.experience, batches=max(min(guess, self.experience.declared or guess), batches))
+
+    def measure(self, interval: str, total_steps: int | None, past: EpochSizes = (), epoch: int = 0) -> Run:
+        """Return the run as it is known now.
+
+        `past` holds the sizes of the epochs before `epoch`, which cannot change.
+        """
+        sizes = self._epoch_sizes()
+        if sizes and past:
+            sizes = _joined(past, epoch, sizes)
+        if total_steps is not None:
+            return Run.limited(total_steps, None, sizes, interval)
+        return Run.limited(self._step_limit(), self._epoch_limit(), sizes, interval)
+
+    def real_past(self, run: Run, progress: Progress) -> EpochSizes:
+        """Return the run's epoch sizes, with the real size of the epoch that has just ended."""
+        epoch, steps = progress.epoch, int(progress.epoch_start)
+        earlier = int(run.step_at(epoch - 1)) if run.epoch_sizes and epoch else None
+        if earlier is not None and earlier <= steps:
+            return _joined(run.epoch_sizes, epoch - 1, ((0, steps - earlier),))
+        if not epoch:
+            return ()
+        even = steps // epoch  # Only their sum is known.
+        return _joined(((0, even),), epoch - 1, ((0, steps - even * (epoch - 1)),))
+
+    def _step_limit(self) -> int | None:
+        limit, updates = _whole(self._trainer.max_steps), self.experience.updates_per_batch
+        if limit is None or not self.counts_batches:
+            return limit
+        return math.ceil(limit / updates - 1e-9) if updates else None
+
+    def _epoch_limit(self) -> int | None:
+        swa = other_callbacks.find_swa(self._trainer)
+        return _whole(self._trainer.max_epochs if swa is None else internals.epochs_before_swa_added_one(swa))
+
+    def _epoch_sizes(self) -> EpochSizes:
+        trainer, batches, updates = self._trainer, self.experience.batches, self.experience.updates_per_batch
+        if batches is None:
+            return ()
+        if self._manual:
+            if self.counts_batches or (updates is None and len(trainer.optimizers) == 1):
+                return ((0, batches),)
+            return ((0, max(round(batches * updates), 1)),) if updates else ()
+        scheduler = other_callbacks.find(trainer, GradientAccumulationScheduler)
+        accumulation = {0: trainer.accumulate_grad_batches} if scheduler is None else {0: 1, **scheduler.scheduling}
+        # Lightning steps on a ragged last batch, unless the strategy accumulates or the batch is not known as the last.
+        ends_unforeseen = batches < (self.experience.declared or 0)
+        rounded = math.floor if trainer.strategy.handles_gradient_accumulation or ends_unforeseen else math.ceil
+        return _without_repeats([(int(e), max(rounded(batches / each), 1)) for e, each in sorted(accumulation.items())])
+
+    def epochs_done(self, step: int) -> int:
+        """Count the finished epochs of a checkpoint without our state.
+
+        In a validation, Lightning's count is one short.
+        """
+        epoch, run = self._trainer.current_epoch, Run(epoch_sizes=self._epoch_sizes())
+        return epoch + 1 if run.epoch_sizes and step == run.step_at(epoch + 1) else epoch
+
+
+def _whole(limit: float | None) -> int | None:
+    """Return a limit of the Trainer as a whole number, or None if it means that there is no limit."""
+    return None if limit is None or not 0 <= limit < math.inf else math.ceil(float(limit))
+
+
+def _joined(past: EpochSizes, epoch: int, future: EpochSizes) -> EpochSizes:
+    current = [size for first, size in future if first <= epoch][-1]
+    later = [(first, size) for first, size in future if first > epoch]
+    return _without_repeats([*(pair for pair in past if pair[0] < epoch), (epoch, current), *later])
+
+
+def _without_repeats(sizes: list[tuple[int, int]]) -> EpochSizes:
+    return tuple(pair for index, pair in enumerate(sizes) if index == 0 or pair[1] != sizes[index - 1][1])

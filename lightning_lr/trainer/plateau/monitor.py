@@ -1,0 +1,185 @@
+"""Reads the monitored metric once for each validation, only when it is fresh, and alike on all ranks."""
+
+import math
+import numbers
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from lightning.pytorch import Trainer
+
+from lightning_lr.control.plateau import Plateau
+from lightning_lr.schedules import checks
+from lightning_lr.trainer.adapters import internals, other_callbacks, ranks
+from lightning_lr.trainer.adapters.other_callbacks import validates
+from lightning_lr.trainer.checkpoint import SavedMonitor
+from lightning_lr.trainer.fit.tracker import LoopTracker, Phase, Position
+from lightning_lr.trainer.messages import Warner
+from lightning_lr.trainer.plateau import plateau_checks
+
+_ABSENCES_ALLOWED = 3
+_ABOUT_VALIDATION = re.compile(r"(^|[_/.])(val|valid|validation)([_/.]|$)", re.IGNORECASE)
+
+
+class _Sighting(NamedTuple):
+    fresh: float | None  # The mean over the ranks that have logged it since the last reading.
+    logged: bool
+    scalar: bool
+
+
+class Monitor:
+    """Passes readings to `deliver`. All ranks must call it alike, since a reading is a collective call."""
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        plateau: Plateau,
+        tracker: LoopTracker,
+        saved: SavedMonitor,
+        deliver: Callable[[float], None],
+        warn: Warner,
+    ) -> None:
+        self._trainer, self._plateau, self._tracker, self._deliver, self._warn = (
+            trainer,
+            plateau,
+            tracker,
+            deliver,
+            warn,
+        )
+        self.saved = saved
+        self._seen, self._comes_late = saved.seen, saved.comes_late
+        self._latest: Any = None
+        self._waiting = saved.due == "later"  # For a value that may yet be logged at the end of the epoch.
+        self._absences = 0
+
+    def check_source(self) -> None:
+        """Refuse at once a metric that only a validation could log, if validation is switched off."""
+        trainer = self._trainer
+        only_source = _ABOUT_VALIDATION.search(self._plateau.monitor) and other_callbacks.user_has_hook(
+            trainer, "validation_step"
+        )
+        if self._plateau.strict and only_source and not validates(trainer):
+            if not other_callbacks.user_has_hook(trainer, "on_train_epoch_end") and not other_callbacks.is_dev_run(
+                trainer
+            ):
+                self._report_absent(strict=True)
+
+    @property
+    def _may_come_late(self) -> bool:
+        return self._comes_late or not self._seen
+
+    def after_validation(self) -> None:
+        # The extra validation of a stopped run would make its resume differ from an uninterrupted one.
+        if self._trainer.should_stop and not internals.validation_is_scheduled(self._trainer):
+            return
+        epoch_is_over = self._tracker.position.epoch_batches == 0
+        may_wait = epoch_is_over or self._comes_late or (not self._seen and self._expected_at_epoch_end())
+        if self._read(last_chance=not may_wait):
+            self._comes_late = self._waiting = False
+        elif may_wait:
+            self._waiting = True
+
+    def _expected_at_epoch_end(self) -> bool:
+        trainer = self._trainer
+        by_hook = (
+            other_callbacks.user_has_hook(trainer, "on_train_epoch_end") and trainer.num_training_batches < math.inf
+        )
+        expected = by_hook or self._plateau.monitor in internals.logged_for_the_epoch(trainer)
+        return ranks.sums(trainer, [expected])[0] > 0
+
+    def after_last_batch(self) -> None:
+        self._waiting |= not validates(self._trainer)
+
+    def read_pending(self, last_chance: bool) -> None:
+        if self._waiting and self._tracker.position.epoch_batches == 0:
+            found = self._read(last_chance)
+            self._comes_late |= found
+            self._waiting = not (found or last_chance)
+
+    def to_save(self, position: Position, counts: bool, after_batch: bool, on_all_ranks: bool) -> SavedMonitor:
+        """Return the state for a checkpoint, with any reading that a resume would lose. It changes nothing."""
+        trainer, due, reading = self._trainer, None, None
+        epoch_just_ended = after_batch and position.epoch_batches == 0
+        if counts and after_batch and internals.validation_is_scheduled(trainer):
+            due = "validation"
+        elif self._waiting and position.epoch_batches:
+            due = "later"
+        elif counts and (self._waiting or (epoch_just_ended and not validates(trainer))):
+            if on_all_ranks and self._tracker.phase in (Phase.AFTER_EPOCH, Phase.BEFORE_EPOCH):
+                reading = self._look().fresh
+            if reading is None and (self._may_come_late or not validates(trainer)):
+                due = "epoch"
+        return SavedMonitor(self._seen, self._comes_late, due, trainer.current_epoch if due else 0, reading)
+
+    def catch_up(self, validated: bool) -> None:
+        """After a resume, count the reading that the checkpoint holds, or say that one is lost."""
+        saved, epoch_is_over = self.saved, self._tracker.position.epoch_batches == 0
+        lost = self._waiting and epoch_is_over and self._may_come_late
+        self._waiting &= not epoch_is_over
+        if saved.reading is not None:
+            self._seen = self._comes_late = True
+            self._deliver(saved.reading)
+        elif saved.due in ("validation", "epoch") and (lost or not validated):
+            self._warn(
+                f"The plateau rule missed the validation at step {self._tracker.position.progress.step:.0f}: the "
+                f"checkpoint was saved before {self._plateau.monitor!r} was read, and it cannot be computed again. "
+                "Later cuts may come one reading late. ModelCheckpoint(save_on_train_epoch_end=True), without "
+                "every_n_train_steps, avoids this."
+            )
+
+    def _look(self) -> _Sighting:
+        value = self._trainer.callback_metrics.get(self._plateau.monitor)
+        scalar = value.numel() == 1 if isinstance(value, torch.Tensor) else isinstance(value, numbers.Real)
+        fresh = scalar and not _same_reading(value, self._latest)
+        own = [float(value) if value is not None and fresh else 0.0, fresh, value is not None, scalar]
+        total, fresh_ranks, logging_ranks, scalar_ranks = ranks.sums(self._trainer, own)
+        return _Sighting(total / fresh_ranks if fresh_ranks else None, logging_ranks > 0, scalar_ranks == logging_ranks)
+
+    def _read(self, last_chance: bool) -> bool:
+        sighting, monitor = self._look(), self._plateau.monitor
+        self._latest = self._trainer.callback_metrics.get(monitor)
+        if not sighting.scalar:
+            raise ValueError(
+                f"Plateau monitors {monitor!r}, which is not a scalar. Log a single number, such as its mean."
+            )
+        if sighting.fresh is not None:
+            if not self._seen:
+                plateau_checks.check_mode(self._trainer, monitor, self._plateau.mode, self._warn)
+            self._seen = True
+            self._deliver(sighting.fresh)
+        elif last_chance and not self._seen:
+            self._report_absent(strict=self._plateau.strict)
+        elif last_chance and not sighting.logged:
+            # Seen before the resume but not since. One that is logged at some validations only may still come.
+            self._absences += 1
+            if self._absences == _ABSENCES_ALLOWED:
+                self._report_absent(strict=False)
+        return sighting.fresh is not None
+
+    def _report_absent(self, *, strict: bool) -> None:
+        monitor, keys = self._plateau.monitor, list(self._trainer.callback_metrics)
+        listed = ", ".join(keys[:50]) or "none"
+        message = (
+            f"Plateau monitors {monitor!r}, which was not logged.{checks.suggestion(monitor, keys)} The logged "
+            f"keys are: {listed}. Call self.log({monitor!r}, ...), or monitor one of those"
+        )
+        if not validates(self._trainer):
+            message = (
+                f"Plateau monitors {monitor!r}, which was not logged, and validation is switched off: there is no "
+                "validation loader, or limit_val_batches is 0. Switch it on, or monitor a training metric"
+                f"{f' (the logged keys are: {listed})' if keys else ''}"
+            )
+        if strict:
+            raise ValueError(f"{message}; strict=False makes this a warning.")
+        self._warn(f"{message}. Until then it counts no readings.", topic=f"no reading of {monitor}")
+
+
+def _same_reading(value: object, latest: object) -> bool:
+    """Say whether a value is the one that was read before. Keys stay in `callback_metrics` for the whole fit.
+
+    A value that was logged again has new storage. The earlier one is kept alive, so its address is not reused.
+    """
+    if not isinstance(value, torch.Tensor) or not isinstance(latest, torch.Tensor):
+        return False
+    return value.data_ptr() == latest.data_ptr() != 0

@@ -1,0 +1,148 @@
+"""`DivergenceRecovery`: its options. It forwards Lightning's hooks to the runner of the fit."""
+
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+from torch.optim import LBFGS
+from typing_extensions import override
+
+from lightning_lr.control.divergence import DivergenceDetector
+from lightning_lr.old_pickles import upgrade_recovery
+from lightning_lr.schedules import checks
+from lightning_lr.schedules.value import PICKLED
+from lightning_lr.trainer.adapters import internals, other_callbacks
+from lightning_lr.trainer.callback import EitherCallback
+from lightning_lr.trainer.fit.coordinator import Coordinator
+from lightning_lr.trainer.messages import say
+from lightning_lr.trainer.options import specs_in
+from lightning_lr.trainer.recovery.runner import RecoveryOptions, RecoveryRunner
+
+
+class DivergenceRecovery(EitherCallback):
+    """Skips updates with a bad gradient, and goes back to healthy weights at a lower rate when the loss blows up.
+
+    It works beside any rule on the rate: a `ScheduleCallback`, the mixin, the helper or the flags.
+
+    Args:
+        factor: What each rewind multiplies the rate by, for the rest of the run.
+        max_rewinds: Number of rewinds to allow. The next divergence stops the run with a RuntimeError.
+        skip_outliers: Also skip an update whose gradient is finite, but far larger than the recent ones.
+        snapshot_every: The steps between copies of the weights and optimizer state, rounded up to a multiple of 16.
+            By default 1% of the run and at most 1,000, or 200 in a run of unknown length.
+
+    Raises:
+        ValueError: If an argument is not valid. At the start of a fit, if there is no rule on the rate, or the
+            strategy or optimizer is not supported.
+        RuntimeError: During a fit, if it diverges again after `max_rewinds`.
+
+    Example:
+        >>> from lightning import Trainer
+        >>> from lightning_lr import DivergenceRecovery, Linear, ScheduleCallback
+        >>> from lightning_lr.demo import DemoModel
+        >>> callbacks = [ScheduleCallback(Linear(warmup="10%")), DivergenceRecovery()]
+        >>> trainer = Trainer(max_epochs=3, callbacks=callbacks, enable_progress_bar=False, enable_model_summary=False)
+        >>> trainer.fit(DemoModel())
+    """
+
+    state_key = "DivergenceRecovery"
+
+    def __init__(
+        self,
+        factor: float = 0.5,
+        *,
+        max_rewinds: int = 8,
+        skip_outliers: bool = True,
+        snapshot_every: int | None = None,
+    ) -> None:
+        self._options = RecoveryOptions(
+            checks.number("factor", factor, above=0, at_most=1),
+            checks.whole_number("max_rewinds", max_rewinds),
+            checks.flag("skip_outliers", skip_outliers),
+            None if snapshot_every is None else checks.whole_number("snapshot_every", snapshot_every, at_least=1),
+        )
+        self._detector = DivergenceDetector()
+        self._runner: RecoveryRunner | None = None
+
+    def __repr__(self) -> str:
+        arguments = ", ".join(f"{name}={value!r}" for name, value in self._options._asdict().items())
+        return f"{type(self).__name__}({arguments})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Return the arguments and the saved state. A copy has no snapshots."""
+        pickled = {"options": self._options._asdict(), "state": self.state_dict()}
+        inner = ("_options", "_detector", "_runner")
+        return {name: value for name, value in vars(self).items() if name not in inner} | {PICKLED: pickled}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state if PICKLED in state else upgrade_recovery(state))
+        pickled = vars(self).pop(PICKLED)
+        DivergenceRecovery.__init__(self, **pickled["options"])
+        if "state" in pickled:
+            DivergenceRecovery.load_state_dict(self, pickled["state"])
+
+    @override
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """Goes first among the callbacks, so that none can save weights that it has not checked."""
+        if stage == "fit":
+            other_callbacks.refuse_hidden_state(trainer, "DivergenceRecovery")
+            others = [other for other in other_callbacks.callbacks_of(trainer) if other is not self]
+            other_callbacks.set_callbacks(trainer, [self, *others])
+
+    @override
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not any(spec.rule.sets_rate for _, spec in specs_in(trainer)):
+            raise ValueError(
+                "DivergenceRecovery lowers the rate through a rule, and there is none. Add a ScheduleCallback: "
+                "with no arguments it keeps the optimizer's own rate."
+            )
+        if any(isinstance(optimizer, LBFGS) for optimizer in trainer.optimizers):
+            raise ValueError(
+                "DivergenceRecovery cannot skip a step of LBFGS, which moves many times in one: leave it out."
+            )
+        if not pl_module.automatic_optimization:
+            say(
+                "DivergenceRecovery watches the loss that training_step returns. If that is None, it only skips bad "
+                "gradients, and rewinds when skips do not end."
+            )
+        if trainer.global_step == 0:
+            self._detector = DivergenceDetector()
+
+    @override
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        fit = Coordinator.of(trainer).current_fit(specs_in(trainer)[0][0])
+        if self._runner is None or self._runner.fit is not fit:
+            self._runner = RecoveryRunner(trainer, fit, self._options, self._detector)
+            internals.ask_before_clipping(trainer, self._runner.allows)
+        self._runner.before_batch()
+
+    @override
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if self._runner is not None:
+            self._runner.after_batch(outputs)
+
+    @override
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._runner is not None:
+            self._runner.summarize()
+        self._close(trainer)
+
+    @override
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        if self._runner is not None:
+            self._runner.mend_buffers()  # A checkpoint may be saved next.
+        self._close(trainer)
+
+    def _close(self, trainer: Trainer) -> None:
+        internals.stop_asking(trainer)
+        self._runner = None
+
+    @override
+    def state_dict(self) -> dict[str, Any]:
+        """The recent losses and gradient norms. The rule's own state has the rewinds, and the factor on the rate."""
+        return self._detector.to_dict()
+
+    @override
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._detector, self._runner = DivergenceDetector.from_dict(state_dict), None

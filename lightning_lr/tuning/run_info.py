@@ -1,0 +1,138 @@
+"""Finds the length, the warmup and the validation of the run that a search is for."""
+
+import contextlib
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+
+from lightning_lr.control import describe
+from lightning_lr.control.plateau import Plateau
+from lightning_lr.optim.snapshot import parameters_of
+from lightning_lr.trainer.adapters import other_callbacks
+from lightning_lr.trainer.adapters.other_callbacks import validates
+from lightning_lr.trainer.callback import EitherCallback
+from lightning_lr.trainer.fit.active_rule import ActiveRule
+from lightning_lr.trainer.fit.coordinator import Coordinator
+from lightning_lr.trainer.fit.fit import Fit
+from lightning_lr.trainer.options import specs_in
+from lightning_lr.trainer.state import rehearsal
+from lightning_lr.tuning.trial_runner import TrialRunner
+
+_NEVER = 10**9
+_STEPS_TO_MEASURE = 3  # For what a step takes of a budget. The first is slow, and does not count.
+
+
+@dataclass(frozen=True)
+class RunInfo:
+    peak: float  # The highest, as launched.
+    steps: int | None
+    warmup: float  # In steps.
+    steps_per_epoch: int | None
+    consumption: list[float]  # For each rule, how much of its budget a step takes.
+    steps_per_batch: float
+    val_batches: list[float]  # Of each loader.
+    plateau: Plateau | None
+    several_rules: bool  # On the rate.
+    cost: int  # The steps that measuring took.
+
+
+class Driver(EitherCallback):
+    """Drives the fit of a copy, as its first callback. It removes the callbacks that do not shape the plan."""
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        other_callbacks.set_callbacks(trainer, [self, *rehearsal.shaping_the_plan(trainer)])
+
+    def start_rules(self, trainer: Trainer) -> Fit:
+        specs = specs_in(trainer)
+        if not any(spec.rule.sets_rate for _, spec in specs):
+            raise ValueError(
+                "find_peak searches the peak of a rule on the rate, and there is none. Add one, such as "
+                'ScheduleCallback(Linear(warmup="5%")) or --schedule=Linear.'
+            )
+        fit = Coordinator.of(trainer).current_fit(specs[0][0])
+        trainer.check_val_every_n_epoch = _NEVER
+        return fit
+
+
+class _Surveyor(Driver):
+    def __init__(self, original: LightningModule) -> None:
+        self._original = original
+        self.fit: Fit | None = None
+        self.val_batches: list[float] = []
+        self.after_one_step: list[float] = []
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if set(self._original.parameters()) & set(parameters_of(*trainer.optimizers)):
+            raise ValueError(
+                "Each trial trains a copy of the model, but the copy's configure_optimizers gave the original's "
+                "parameters. Build the optimizer there, from self.parameters()."
+            )
+        self.val_batches = list(trainer.num_val_batches) if validates(trainer) else []
+        self.fit = self.start_rules(trainer)
+        if not any(rule.meter for rule in self.fit.rules):
+            raise _Done
+
+    def on_train_batch_start(self, trainer: Trainer, *args: Any) -> None:
+        assert self.fit is not None
+        step = self.fit.tracker.position.progress.step
+        if step >= _STEPS_TO_MEASURE:
+            raise _Done
+        if step and not self.after_one_step:
+            self.after_one_step = [rule.controller.progress.consumed for rule in self.fit.rules]
+
+
+class _Done(Exception):
+    pass
+
+
+def run_info(runner: TrialRunner) -> RunInfo:
+    surveyor = _Surveyor(runner.model)
+    with contextlib.suppress(_Done):
+        runner.fit(surveyor)
+    if (fit := surveyor.fit) is None:
+        raise ValueError(rehearsal.NO_STEP)
+    trained = int(fit.tracker.position.progress.step)
+    consumed = [rule.controller.progress.consumed for rule in fit.rules]
+    consumption = [total / (trained or 1) for total in consumed]
+    if trained > 1:
+        consumption = [(b - a) / (trained - 1) for a, b in zip(surveyor.after_one_step, consumed, strict=True)]
+    on_rate = [(rule, each) for rule, each in zip(fit.rules, consumption, strict=True) if rule.rule.sets_rate]
+    peak = max((peak for rule, _ in on_rate for peak in rule.controller.baseline.peaks), default=0)
+    if not peak or all(describe.ignores_peaks(rule.controller) for rule, _ in on_rate):
+        raise ValueError(
+            "find_peak multiplies the optimizer's rate, which has no effect here: it is 0, or the schedule has "
+            "absolute rates. Give the optimizer a rate to start from, and a schedule such as Linear."
+        )
+    lengths = [steps for rule, each in on_rate if (steps := _length(rule, each)) is not None]
+    (first, per_step), steps = on_rate[0], min(lengths, default=None)
+    sizes = first.controller.plan.run.epoch_sizes
+    return RunInfo(
+        peak=peak,
+        steps=steps,
+        warmup=_warmup(first, per_step),
+        steps_per_epoch=sizes[-1][1] if sizes else None,
+        consumption=consumption,
+        steps_per_batch=fit.run_length.steps_per_batch,
+        val_batches=surveyor.val_batches,
+        plateau=next((rule.rule.plateau for rule, _ in on_rate if rule.rule.plateau), None),
+        several_rules=len(on_rate) > 1,
+        cost=trained,
+    )
+
+
+def _length(rule: ActiveRule, consumption: float) -> int | None:
+    run = rule.controller.plan.run
+    limits = [rule.limits().total_steps or run.total_steps]
+    if run.budget is not None and consumption:
+        limits.append(math.ceil(run.budget / consumption))
+    return min(filter(None, limits), default=None)
+
+
+def _warmup(rule: ActiveRule, consumption: float) -> float:
+    baseline = rule.controller.baseline
+    run, ticks = baseline.plan.run, baseline.own_warmup
+    if baseline.interval == "epoch":
+        return float(run.step_at(math.ceil(ticks))) if run.epoch_sizes else 0
+    return ticks if baseline.interval == "step" else ticks / (consumption or math.inf)
