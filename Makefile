@@ -21,7 +21,7 @@ test-fast: .venv/has-test .venv/has-timm
 	.venv/bin/python $(PYTEST) -m "not slow"
 
 fuzz: .venv/has-test
-	FUZZ_CASES=3000 .venv/bin/python $(PYTEST) tests/fuzz
+	FUZZ_CASES=5000 .venv/bin/python $(PYTEST) tests/fuzz
 
 lint: .venv/has-test .venv/has-lint
 	.venv/bin/ruff check .

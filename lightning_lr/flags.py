@@ -1,5 +1,6 @@
 """The flags that `ScheduleCLI` and the `lightning-lr` command share."""
 
+import abc
 import contextlib
 import functools
 import inspect
@@ -34,9 +35,20 @@ _SCHEDULES = (Schedule, LRScheduler, LearningRateDecay)
 _NOT_CHOICES = (*_SCHEDULES, LearningRateEpochDecay, ScheduledLR, DropIn, ChainedScheduler, SequentialLR)
 
 
+class OtherScheduler(abc.ABC):
+    """Makes the parser accept a class like timm's, or a function that does not say which scheduler it returns."""
+
+    @abc.abstractmethod
+    def step(self) -> None: ...
+
+    @classmethod
+    def __subclasshook__(cls, other: type) -> bool:
+        return other is inspect.Signature.empty or hasattr(other, "step_update")
+
+
 def add_flags(parser: Any) -> None:
     parser.add_subclass_arguments(
-        _SCHEDULES,
+        (*_SCHEDULES, OtherScheduler),
         "schedule",
         skip={"optimizer"},
         instantiate=False,
@@ -80,9 +92,11 @@ def built(setting: Any) -> Any:
     cls = pkgutil.resolve_name(setting["class_path"])
     given = (setting.get("init_args") or {}) | (setting.get("dict_kwargs") or {})
     arguments = {name: built(value) for name, value in given.items()}
-    if not issubclass(cls, LRScheduler):
-        return cls(**arguments)
     defaults = {name: parameter.default for name, parameter in inspect.signature(cls).parameters.items()}
+    if isinstance(cls, type) and not issubclass(cls, LRScheduler | OtherScheduler):
+        return cls(**arguments)
+    if not isinstance(cls, type) and next(iter(defaults), None) != "optimizer":
+        raise ValueError(f"{setting['class_path']} is no schedule: give a function whose first argument is optimizer.")
     arguments = {name: value for name, value in arguments.items() if name not in defaults or value != defaults[name]}
     # fairseq's class takes its config before the optimizer.
     return functools.partial(cls, *([arguments.pop("cfg")] if "cfg" in arguments else []), **arguments)

@@ -123,7 +123,8 @@ def _remember_functions(item: Any) -> None:
             _remember_functions(inner)
     elif isinstance(item, Curve):
         _remember_functions(list(vars(item).values()))
-    if callable(item):
+    is_ours = isinstance(item, functools.partial) and str(item.func.__module__).startswith("lightning_lr")
+    if callable(item) and not is_ours:
         functions.remember(item)
 
 

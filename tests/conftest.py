@@ -1,5 +1,7 @@
+import importlib.util
 import logging
 import sys
+import types
 
 import pytest
 import torch
@@ -41,3 +43,15 @@ def said():
     yield lines
     for logger in loggers:
         logger.removeHandler(handler)
+
+
+@pytest.fixture
+def timm(monkeypatch):
+    """Only its schedulers, since its models need torchvision."""
+    if (found := importlib.util.find_spec("timm")) is None:
+        pytest.skip("timm is not installed")
+    package = types.ModuleType("timm")
+    package.__path__ = found.submodule_search_locations
+    monkeypatch.setitem(sys.modules, "timm", package)
+    package.scheduler = importlib.import_module("timm.scheduler")
+    return package.scheduler

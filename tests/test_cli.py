@@ -45,7 +45,7 @@ class Model(Toy):
         return loader(1)
 
 
-class Thirds(Schedule):
+class ByThirds(Schedule):
     def __init__(self, floor: float = 0.0, **shared):
         super().__init__(**shared)
         self.floor = floor
@@ -84,7 +84,7 @@ def config(text, newline="\n", encoding="utf-8"):
         ("--plateau.monitor=val_loss --plateau.factor=0.5 --plateau.patience=0", [1, 1, 1, 1, 0.5, 0.5]),
         ("--schedule=Linear --schedule_options.interval=epoch", [1, 1, 0.5, 0.5]),
         ("--schedule=Piecewise --schedule.points={0:_0,_50%:_1}", [0, 0.5, 1, 1]),
-        ("--schedule=Thirds --schedule.floor=0.5 --schedule.warmup=1", [0, 1, 2 / 3, 0.5]),
+        ("--schedule=ByThirds --schedule.floor=0.5 --schedule.warmup=1", [0, 1, 2 / 3, 0.5]),
         ("--schedule=Tenth --schedule.begin=1", [0.1, 0.2, 0.3]),
         ("--schedule=WarmupMultiStepLR --schedule.milestones=[3,6]", [0.001, 0.5005, 1, 0.1, 0.1, 0.1, 0.01]),
         ("--schedule=WarmupLinearSchedule --schedule.warmup_steps=2 --schedule.t_total=4", [0, 0.5, 1, 0.5]),
@@ -403,3 +403,15 @@ def test_find_peak_errors(flags, message, capsys):
 def test_recovery_and_the_plateau_options_from_flags():
     flags = ["--plateau.factor=0.5", "--plateau.patience=0", "--plateau.max_cuts=1", "--plateau.restore_best=true"]
     assert rates(*flags, "--trainer.callbacks+=DivergenceRecovery") == [1] * 4 + [0.5] * 2
+
+
+def test_the_flag_takes_a_function_of_transformers():
+    flags = ["--schedule=transformers.get_linear_schedule_with_warmup", "--schedule.num_warmup_steps=2"]
+    assert rates(*flags, "--schedule.num_training_steps=6", steps=6) == [0, 0.5, 1, 0.75, 0.5, 0.25]
+    assert rates("--config=config.yaml", steps=6) == [0, 0.5, 1, 0.75, 0.5, 0.25]
+
+
+def test_the_flag_takes_a_class_of_timm(timm):
+    flags = ["--schedule=timm.scheduler.StepLRScheduler", "--schedule.decay_t=2", "--schedule.decay_rate=0.5"]
+    assert rates(*flags, "--schedule.t_in_epochs=false", steps=5) == [1, 1, 0.5, 0.5, 0.25]
+    assert rates(*flags, steps=6) == [1, 1, 1, 1, 0.5, 0.5]

@@ -73,9 +73,8 @@ def test_the_features_do_not_import_each_other(folder):
 
 
 def test_only_the_controller_reaches_its_state():
-    assert [name for name in dir(Controller(Plan(Constant(), None, Run()), State("lr", []))) if "state" in name] == [
-        "_state"
-    ]
+    controller = Controller(Plan(Constant(), None, Run()), state := State("lr", []))
+    assert [name for name in dir(controller) if getattr(controller, name) is state] == ["_state"]
     reaching = {path.name for path, node in nodes(PACKAGE) if isinstance(node, ast.Attribute) and node.attr == "_state"}
     assert reaching == {"controller.py"}
 
@@ -87,7 +86,9 @@ def private_attributes(source):
     ours |= {node.id for _, node in source if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
     ours |= {n.attr for _, n in attributes if isinstance(n.ctx, ast.Store) and ast.unparse(n.value) == "self"}
     used = [(path, node.attr) for path, node in attributes]
-    used += [(path, node.value) for path, node in source if isinstance(node, ast.Constant) and type(node.value) is str]
+    fragments = {part for _, node in source if isinstance(node, ast.JoinedStr) for part in node.values}
+    texts = [(path, node) for path, node in source if isinstance(node, ast.Constant) and node not in fragments]
+    used += [(path, node.value) for path, node in texts if type(node.value) is str]
     private = {(path, name) for path, name in used if re.fullmatch(r"_[a-z]\w*", name)}
     return {(path, name) for path, name in private if name not in ours and not name.startswith("_lightning_lr")}
 

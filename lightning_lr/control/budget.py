@@ -15,9 +15,9 @@ class Budget(Value):
 
     Args:
         amount: A number and a unit: "80 samples", "10B tokens", "90min" or "8h".
-        count: Takes a batch, and returns its samples or tokens as a number or a tensor. By default samples are
-            counted as Lightning does. Tokens are the sum of `attention_mask`, else the size of `input_ids`, else
-            that of the batch's first integer tensor.
+        count: Takes a batch, and returns its samples or tokens as a number or a tensor. By default the samples
+            are the batch's size, where that is plain. Tokens are the sum of `attention_mask`, else the size of
+            `input_ids`, else that of the batch's first integer tensor.
 
     Raises:
         ValueError: If the amount has no such unit, or `count` is not a function.

@@ -1,11 +1,12 @@
 """Describes a plan in words: its phases, and the warnings that it deserves before the run."""
 
 import math
+from collections.abc import Container
 from dataclasses import replace
 from itertools import islice
 
 from lightning_lr.control.controller import Controller
-from lightning_lr.control.plan import Baseline, Group
+from lightning_lr.control.plan import Baseline, Group, Place
 from lightning_lr.control.progress import Progress
 from lightning_lr.schedules.curves import InPeak
 
@@ -56,6 +57,21 @@ def ignores_peaks(controller: Controller) -> bool:
     doubled = controller.baseline_with([replace(group, peak=2 * group.peak) for group in controller.groups])
     tick = math.ceil(baseline.curve.warmup)
     return any(baseline.at(tick)) and all(map(math.isclose, baseline.at(tick), doubled.at(tick)))
+
+
+def ignored_peaks(controller: Controller, late: Container[Place]) -> list[str]:
+    """Warn of late groups whose own peak has no effect, because the schedule has absolute rates."""
+    if not controller.baseline.curve.sets_other_keys or controller.cooling:  # Only other libraries' schedulers do.
+        return []
+    groups, tick = controller.groups, math.ceil(max(controller.tick, controller.baseline.curve.warmup))
+    doubled = controller.baseline_with([replace(g, peak=2 * g.peak) if g.place in late else g for g in groups])
+    return [
+        f"The group {group.name} was added with a rate of {group.peak:.4g}, which has no effect: "
+        f"{controller.plan.schedule!r} has absolute rates, and gives it {value:.4g} now. Use a schedule of this "
+        "library, such as OneCycle, which scales each group's own rate."
+        for group, value, other in zip(groups, controller.baseline.at(tick), doubled.at(tick), strict=True)
+        if group.place in late and value and math.isclose(value, other)
+    ]
 
 
 def warnings_for(controller: Controller, groups: list[Group]) -> list[str]:

@@ -10,8 +10,8 @@ from torch.optim import Optimizer
 from lightning_lr.control.plan import Place
 from lightning_lr.schedules import checks
 
-# Set on an optimizer, or on a tensor rate, when a run ends. Used again, either would otherwise pass its decayed
-# value off as the peak. It holds plain values, since a tensor's attributes are saved with it.
+# The key of a note that a run leaves on an optimizer, or on a tensor rate. Used again, either would otherwise pass
+# its decayed value off as the peak. The note lies in the optimizer's `defaults`, since a copy keeps no attribute.
 _LEFT_BEHIND = "_lightning_lr_left_behind"
 
 Sighting = tuple[float, float | None, float]
@@ -63,6 +63,7 @@ class Slot:
 
     def __init__(self, optimizer: Optimizer, place: Place, hyperparameter: str, earlier: "Slot | None" = None) -> None:
         self.optimizer, self.place, self.index = optimizer, place, place[1]
+        self.group.pop(_LEFT_BEHIND, None)  # A new group gets a copy of every default.
         self.key, self.position = locate(self.group, hyperparameter)
         self.address = (place, self.key, self.position)
         self.tensor: Tensor | None = self.held() if isinstance(self.held(), Tensor) else None
@@ -126,7 +127,7 @@ class Slot:
 
     def leave(self) -> None:
         """Note on the optimizer which peak its present value stands for."""
-        setattr(self._owner, _LEFT_BEHIND, self._left_behind | {self._mark: self._sighting()})
+        self._notes[_LEFT_BEHIND] = self._left_behind | {self._mark: self._sighting()}
 
     def set_initial_lr(self) -> None:
         """Keep the peak where torch's schedulers do, for a run whose end is never told."""
@@ -135,12 +136,13 @@ class Slot:
             self.group["initial_lr"] = self.peak
 
     @property
-    def _owner(self) -> object:
-        return self.optimizer if self.tensor is None else self.tensor
+    def _notes(self) -> dict[str, Any]:
+        return getattr(self.optimizer, "defaults", vars(self.optimizer)) if self.tensor is None else vars(self.tensor)
 
     @property
     def _left_behind(self) -> dict[object, Sighting]:
-        return getattr(self._owner, _LEFT_BEHIND, {})
+        notes: dict[object, Sighting] = self._notes.get(_LEFT_BEHIND, {})
+        return notes
 
     @property
     def _mark(self) -> object:

@@ -15,6 +15,8 @@ WHOLE_RUN = "100%"
 
 _MAX_CHARACTERS = 64
 _TEXT = re.compile(r"(\+?(?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:e[+-]?\d{1,3})?)\s*([a-z%]*(?: [a-z]+)?)", re.ASCII)
+_THOUSANDS = re.compile(r"\+?[1-9]\d{0,2}\.\d{3}")  # Much of Europe writes a thousand as 1.000.
+_COUNTS = ("", " steps", " samples", " tokens")
 _UNITS = {
     "": ("", 1),
     "%": ("%", 1),
@@ -65,6 +67,8 @@ def parse(value: object, name: str = "length") -> Amount:
         raise refuse(f"is not a length: {spellings}")
     unit, multiple = _UNITS[match[2]]
     size = Decimal(match[1]) * multiple
+    if isinstance(value, str) and multiple == 1 and unit in _COUNTS and _THOUSANDS.fullmatch(match[1]):
+        raise refuse(f"is ambiguous: write {match[1].replace('.', '')} for thousands, or {float(match[1]):g}")
     if unit == "" and size == 1 and not match[1].lstrip("+").isdigit():
         raise refuse('is ambiguous: write 1 for one step or epoch, or "100%" for the whole run')
     if unit == "" and 0 < size < 1:
@@ -73,7 +77,7 @@ def parse(value: object, name: str = "length") -> Amount:
         raise refuse('is more than the whole run: give at most "100%", or a count of steps')
     if size > MAX_LENGTH:
         raise refuse(too_long)
-    if unit in ("", " steps", " samples", " tokens") and size != size.to_integral_value():
+    if unit in _COUNTS and size != size.to_integral_value():
         raise refuse(f"is not a whole number: {spellings}")
     return Amount(size, unit)
 

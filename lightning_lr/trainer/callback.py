@@ -64,15 +64,11 @@ class ScheduleCallback(KeepsCode, RuleOptions, EitherCallback):
         Raises:
             ValueError: If there is no `Cooldown(when="request")`, or training is not under way.
         """
-        claim, fit = self._coordinator.claim_of(self), self._coordinator.fit
-        cooldown = self.cooldown if claim is None else claim.rule.cooldown
-        if cooldown is None or cooldown.when != "request":
+        claim = self._coordinator.claim_of(self)
+        if not (self._rule if claim is None else claim.rule).cools_on("request"):
             raise ValueError('start_cooldown() needs a cooldown to start: pass cooldown=Cooldown(..., when="request").')
-        if claim is None or fit is None:
+        if not self._coordinator.request(self, lambda rule: rule.ask_for_cooldown()):
             raise ValueError('start_cooldown() works during training. To start from a checkpoint, use when="resume".')
-        if (trigger := fit.rule_of(self).trigger) is not None:
-            trigger.request.make(True)
-            fit.after_request()
 
     def set_scale(self, factor: float, over: int = 0) -> None:
         """Multiply the curve by a factor from the next update on. Each call replaces the last.
@@ -86,12 +82,9 @@ class ScheduleCallback(KeepsCode, RuleOptions, EitherCallback):
         Raises:
             ValueError: If training is not under way, or an argument is not valid.
         """
-        request = checks.number("factor", factor, above=0), checks.whole_number("over", over)
-        fit = self._coordinator.fit
-        if fit is None or self._coordinator.claim_of(self) is None:
+        scale = checks.number("factor", factor, above=0), checks.whole_number("over", over)
+        if not self._coordinator.request(self, lambda rule: rule.steering.ask_for(*scale)):
             raise ValueError("set_scale() works during training, from on_train_start on. Before it, use peak=.")
-        fit.rule_of(self).steering.request.make(request)
-        fit.after_request()
 
     def _install(self, trainer: Trainer, origin: Origin, optimizer: Optimizer | None = None) -> None:
         self._spec = replace(self._spec, origin=origin, optimizer=optimizer)

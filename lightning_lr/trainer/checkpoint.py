@@ -72,6 +72,7 @@ class SavedLoop:
     ahead_at: int | None = None
     tally: Tally | None = None
     scale_requested: tuple[float, int] | None = None
+    scale_file_seen: str | None = None  # The version of the scale file that has been dealt with.
     found_factor: float = 1.0  # The factor that a search has put on the launched peaks.
 
 
@@ -90,6 +91,7 @@ def encode_loop(loop: SavedLoop) -> dict[str, Any]:
         "reading": loop.monitor.reading,
         "ahead_at": loop.ahead_at,
         "scale_requested": loop.scale_requested,
+        "scale_file_seen": loop.scale_file_seen,
         "found_factor": None if loop.found_factor == 1 else loop.found_factor,
         "tally": tally
         and {
@@ -149,6 +151,7 @@ def decode(state: Any) -> Saved:
             ahead_at=loop.count("ahead_at") if "ahead_at" in loop else None,
             tally=_read_tally(loop.section("tally")) if "tally" in loop else None,
             scale_requested=_read_request(loop.section("scale_requested")) if "scale_requested" in loop else None,
+            scale_file_seen=loop.of_type("scale_file_seen", str) if "scale_file_seen" in loop else None,
             found_factor=loop.number("found_factor", lowest=1e-308) if "found_factor" in loop else 1.0,
         ),
     )

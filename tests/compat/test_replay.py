@@ -1,11 +1,8 @@
 """Other libraries' schedulers through the callback, against the same scheduler stepped by hand."""
 
-import importlib.util
 import pickle
 import random
-import sys
 import tracemalloc
-import types
 from functools import partial
 
 import pytest
@@ -85,17 +82,6 @@ def test_fresh_and_resumed(name):
     assert through_the_callback(FACTORIES[name], every_step()) == expected
     torch.load("steps/step=5.ckpt", weights_only=True)
     assert through_the_callback(FACTORIES[name], ckpt="steps/step=5.ckpt") == expected[5:]
-
-
-@pytest.fixture
-def timm(monkeypatch):
-    """Only its schedulers, since its models need torchvision."""
-    if (found := importlib.util.find_spec("timm")) is None:
-        pytest.skip("timm is not installed")
-    package = types.ModuleType("timm")
-    package.__path__ = found.submodule_search_locations
-    monkeypatch.setitem(sys.modules, "timm", package)
-    return importlib.import_module("timm.scheduler")
 
 
 @pytest.mark.parametrize("in_epochs", [False, True])

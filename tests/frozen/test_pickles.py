@@ -26,7 +26,9 @@ NEWEST = {path.stem: expected for path, expected in EXPECTED.items()}
 PUBLIC = [getattr(module, name) for module in map(importlib.import_module, MODULES) for name in module.__all__]
 ALLOWED = {f"{each.__module__} {each.__name__}" for each in PUBLIC} | {"lightning_lr.schedules.value unpickle"}
 
-pytestmark = pytest.mark.filterwarnings("ignore:lightning_lr. The plan differs", "ignore:lightning_lr. decay=")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:lightning_lr. The plan differs", "ignore:lightning_lr. decay=", "ignore:lightning_lr. The first stair"
+)
 
 
 def goes_on_as(expected, name, thing):

@@ -202,6 +202,9 @@ def steering():
             at_step(3, lambda t, r=rule, ranks=ranks: t.global_rank in ranks and r.set_scale(0.5)),
             max_steps=14,
         )
+    rule = ScheduleCallback()
+    wishes = [at_step(s, lambda t, f=f: t.is_global_zero and rule.set_scale(f)) for s, f in ((2, 0.5), (5, 0.1))]
+    run("scaled_twice", rule, *wishes, max_steps=24)
     write = at_step(3, lambda trainer: trainer.is_global_zero and Path("scale0").write_text("0.5\n"))
     run("scale_file", ScheduleCallback(scale_file=f"scale{torch.distributed.get_rank()}"), write, max_steps=14)
 

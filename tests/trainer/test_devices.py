@@ -149,6 +149,10 @@ def test_a_scale_is_equal_on_all_ranks(ranks, name, step):
     assert ranks(name) == [1] * step + [0.5] * (14 - step)
 
 
+def test_the_later_of_two_wishes_of_one_rank_wins(ranks):
+    assert ranks("scaled_twice") == [1] * 10 + [0.1] * 14
+
+
 @sharding
 def test_tensor_parallel_ranks_count_once(ranks):
     assert ranks("tensor_parallel") == FALL

@@ -54,12 +54,14 @@ REQUIRED = {
 OF_OTHER_LIBRARIES = {
     **dict.fromkeys(["_foreach_add_", "_foreach_mul", "_foreach_norm", "_foreach_zero_"], "torch"),
     **dict.fromkeys(["_optimizer_load_state_dict_pre_hooks", "_optimizer_step_post_hooks"], "torch.optim.optimizer"),
-    **dict.fromkeys(["_fsdp_flattened", "_params", "_shapes"], "torch.distributed.fsdp._flat_param"),
+    **dict.fromkeys(["_params", "_shapes"], "torch.distributed.fsdp._flat_param"),
+    "_fsdp_flattened": "torch.distributed.fsdp._common_utils",
     "_flat_param": "torch.distributed.fsdp.fully_sharded_data_parallel",
     "_get_default_store": "torch.distributed.distributed_c10d",
     "_iterator": "torch.utils.data.dataloader",
     "_option_string_actions": "argparse",
     "_orig_mod": "torch._dynamo.eval_frame",
+    "_reduce_lr": "torch.optim.lr_scheduler",
     "_step_supports_amp_scaling": "torch.amp.grad_scaler",
     "_version": "torch.autograd.grad_mode",
 }

@@ -30,7 +30,7 @@ def grant(trainer: Trainer) -> list[Claim]:
             named = number if len(trainer.optimizers) > 1 else None
         if rule.sets_rate:
             chosen = trainer.optimizers if number is None else trainer.optimizers[number : number + 1]
-            stock_schedulers.refuse_or_replace(trainer, chosen, rule.replace_scheduler)
+            stock_schedulers.refuse_or_replace(trainer, chosen, rule)
         is_ramped = partial(other_callbacks.is_ramped_backbone, trainer)
         binding = Binding(trainer.optimizers, rule.hyperparameter, number, rule.groups, is_ramped)
         key = callback.state_key if spec.optimizer is None else rule.state_key(named)

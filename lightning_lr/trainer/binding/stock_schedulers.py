@@ -1,13 +1,15 @@
 """Deals with a scheduler that the module returns, or that a checkpoint was saved with."""
 
+import contextlib
 import math
+import warnings
 from functools import partial
 from typing import Any
 
 from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import CyclicLR
+from torch.optim.lr_scheduler import CyclicLR, LRScheduler
 
 from lightning_lr.control.adjustments.plateau_cuts import PlateauCuts
 from lightning_lr.control.fields import Fields
@@ -17,10 +19,14 @@ from lightning_lr.optim.engine import Engine
 from lightning_lr.optim.scheduler import ScheduledLR
 from lightning_lr.optim.slots import Slot
 from lightning_lr.trainer.adapters import other_callbacks
-from lightning_lr.trainer.messages import say
+from lightning_lr.trainer.messages import Warner, say
+from lightning_lr.trainer.rule import Rule
+
+_STEPS_TRIED = 20_000
 
 
-def refuse_or_replace(trainer: Trainer, optimizers: list[Optimizer], replace: bool) -> None:
+def refuse_or_replace(trainer: Trainer, optimizers: list[Optimizer], rule: Rule) -> None:
+    replace = rule.replace_scheduler
     deepspeed = getattr(trainer.strategy, "config", None)
     if isinstance(deepspeed, dict) and deepspeed.get("scheduler"):
         raise ValueError(
@@ -41,9 +47,42 @@ def refuse_or_replace(trainer: Trainer, optimizers: list[Optimizer], replace: bo
                 "ScheduleCallback for it. Pass replace_scheduler=True to drop it, or return only the optimizer from "
                 "configure_optimizers."
             )
+        state = scheduler.state_dict()
+        top = _highest_rate(scheduler, trainer.max_steps) if rule.peak is None else None
         peak = max(_restore_peaks(scheduler))
-        _disable(scheduler)
+        _disable(scheduler, state)
+        if top is not None and not peak / 2 <= top <= 1.01 * peak:
+            Warner(trainer)(
+                f"The dropped {type(scheduler).__name__} would have reached a rate of {top:.4g}, but the peak is now "
+                f"the optimizer's own {peak:.4g}. To train at its rate, pass peak={top:.4g}."
+            )
         say(f"The module's {type(scheduler).__name__} is dropped. The optimizer's peak is {peak:.4g}.")
+
+
+def _highest_rate(scheduler: Any, max_steps: int) -> float | None:
+    """Step a scheduler that is about to be dropped, to find its highest rate. Return None if that stays unknown."""
+    groups = scheduler.optimizer.param_groups
+    if not isinstance(scheduler, LRScheduler) or isinstance(scheduler, ScheduledLR):
+        return None
+    attributes, settings, rates = dict(vars(scheduler)), [dict(group) for group in groups], []
+    with contextlib.suppress(Exception), warnings.catch_warnings():  # It may need a metric, or have an end.
+        warnings.simplefilter("ignore")
+        top = 0.0
+        for _ in range(_STEPS_TRIED):
+            rates.append(max(float(group["lr"]) for group in groups))
+            if rates[-1] < (top := max(top, rates[-1])) / 2:
+                break
+            scheduler.step()
+    vars(scheduler).update(attributes)
+    for group, launched in zip(groups, settings, strict=True):
+        group.update(launched)
+    if len(rates) < 2 or not any(rates):
+        return None
+    if rates[-1] <= rates[-2]:
+        return max(rates)
+    # It is still rising, so its top is unknown. What it reaches within the run counts only if that is above its base.
+    top = max(rates[: max_steps or 1])
+    return top if top > max(float(group.get("initial_lr", 0)) for group in groups) else None
 
 
 def _restore_peaks(scheduler: Any) -> list[float]:
@@ -59,9 +98,9 @@ def _restore_peaks(scheduler: Any) -> list[float]:
     return peaks
 
 
-def _disable(scheduler: Any) -> None:
+def _disable(scheduler: Any, state: dict[str, Any]) -> None:
     """Make a scheduler do nothing. It stays in place, since the module may step it and ask it for the rate."""
-    state, rates = scheduler.state_dict(), partial(_rates_of, scheduler.optimizer)
+    rates = partial(_rates_of, scheduler.optimizer)
     vars(scheduler).update(dict.fromkeys(("step", "step_update", "load_state_dict"), _do_nothing))
     vars(scheduler).update(get_last_lr=rates, get_lr=rates, state_dict=partial(dict, state))
     if isinstance(scheduler, ScheduledLR):

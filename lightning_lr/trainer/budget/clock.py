@@ -7,6 +7,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Timer
 
 from lightning_lr.control.budget import Budget
+from lightning_lr.control.controller import Controller
 from lightning_lr.control.progress import Progress
 from lightning_lr.schedules.base import needs
 from lightning_lr.schedules.run import Run
@@ -32,7 +33,12 @@ class BudgetClock:
         if (meter := self.meter) is None:
             return progress
         if saved is not None and saved.loop.tally is not None and saved.rule.run.interval == meter.unit:
-            meter.resume(saved.loop.tally)
+            if meter.resume(saved.loop.tally):
+                self._warn(
+                    "The Trainer's Timer has started again from 0, so this job adds its max_time to the run. The "
+                    f"schedule now spans {meter.size:.0f} seconds. For one schedule over all jobs, give their whole "
+                    'time as a budget, such as budget="24h".'
+                )
             return replace(progress, consumed=saved.rule.state.progress.consumed)
         if progress.step and self._rule.budget is not None and self._rule.on_change != "restart":
             raise ValueError(
@@ -51,7 +57,7 @@ class BudgetClock:
         return Progress(progress.step, progress.epoch, progress.epoch_start, consumed)
 
     def check_limits(self, limits: Run, step: float) -> None:
-        """Warn if the Trainer will stop before the budget is spent. Call it after the first batch."""
+        """Warn if the Trainer will not stop where the budget is spent. Call it after the first batch."""
         trainer, meter = self._trainer, self.meter
         if meter is None or self._rule.budget is None:
             return
@@ -65,6 +71,35 @@ class BudgetClock:
             self._warn.about_length(
                 f"The Trainer's own limit ends this run after about {meter.total + reach:.4g} of the budget's "
                 f"{meter.size:.4g} {meter.unit}s, before the curve ends. Raise it, or pass max_epochs=-1."
+            )
+        by_epochs = limits.step_at(trainer.min_epochs or 0) if limits.epoch_sizes else 0
+        if (left := self.steps_left()) is not None and step + math.ceil(left) < max(trainer.min_steps or 0, by_epochs):
+            self._warn.about_length(
+                f"The Trainer will not stop before min_steps={trainer.min_steps} and min_epochs={trainer.min_epochs}. "
+                f"The budget is spent at about step {step + left:.0f}, and training then goes on at the last rate. "
+                "Lower those, or raise the budget.",
+                topic="minimum",
+            )
+
+    def steps_left(self) -> float | None:
+        """Estimate the steps until the budget is spent. The time of a first step says nothing of the others."""
+        meter = self.meter
+        if meter is None or meter.unit == "second" or not meter.mean_batch:
+            return None
+        return max(meter.size - meter.total, 0) / (meter.mean_batch * self._trainer.accumulate_grad_batches)
+
+    def check_warmup(self, controller: Controller, progress: Progress) -> None:
+        """Warn if the one update that led to `progress` has used up nearly all of the warmup."""
+        baseline, before = controller.baseline, controller.progress.consumed
+        if self.meter is None or baseline.interval == "step" or controller.kept_warmup is not None:
+            return
+        gone = min(progress.consumed, baseline.curve.warmup) - before
+        if baseline.own_warmup and controller.cooling is None and gone > 0.9 * baseline.own_warmup:
+            self._warn.about_length(
+                f"One update took {progress.consumed - before:.4g} {self.meter.unit}s, which used up the "
+                f"warmup of {baseline.own_warmup:.4g}. The rate therefore jumps instead of rising. Give the warmup in "
+                "steps, such as warmup=100.",
+                topic="short warmup",
             )
 
 

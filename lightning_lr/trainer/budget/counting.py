@@ -1,72 +1,81 @@
 """Counts the samples or tokens of a batch. A count on a device stays there."""
 
 import numbers
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import is_dataclass
 from typing import Any
 
-from lightning.pytorch.utilities.data import extract_batch_size
+from lightning.pytorch import Trainer
 from torch import Tensor
 
 from lightning_lr.control.budget import Budget
 from lightning_lr.schedules import checks, functions
+from lightning_lr.trainer.budget.batches import BatchReader, UnclearCountError
+from lightning_lr.trainer.messages import say
 
 
 def describe(budget: Budget) -> str:
     if budget.count is not None:
         return f"{budget._unit}s are counted by {functions.name_of(budget.count)}"
     return {
-        "sample": "samples are counted as Lightning counts a batch",
+        "sample": "samples are counted by the size of each batch",
         "token": "tokens are the sum of attention_mask, else the size of input_ids or of the first integer tensor",
         "second": "time is that spent in training and its validations",
     }[budget._unit]
 
 
-def count(budget: Budget, batch: Any) -> float | Tensor:
-    counter: Callable[[Any], Any] = budget.count or (_tokens if budget._unit == "token" else _samples)
-    counted = counter(batch)
-    if isinstance(counted, Tensor) and counted.numel() == 1:
-        if counted.device.type != "cpu":
-            return counted.detach().reshape(())
-        counted = counted.item()
-    if isinstance(counted, bool) or not isinstance(counted, numbers.Real) or not 0 <= counted < float("inf"):  # type: ignore[operator]
-        what = (
-            f"count returned {checks.brief(counted)} for"
-            if budget.count
-            else f"The {budget._unit}s cannot be counted in"
+class Counter:
+    """Counts the training batches of one fit, and says what it has counted in the first."""
+
+    def __init__(self, trainer: Trainer, budget: Budget) -> None:
+        self._trainer, self._budget = trainer, budget
+        self._loaders: Any = None
+        self._readers: dict[tuple[Any, ...], BatchReader] = {}  # By the keys that lead to a loader.
+        self._has_spoken = False
+
+    def count(self, batch: Any) -> float | Tensor:
+        budget = self._budget
+        try:
+            counted = self._checked(budget.count(batch) if budget.count else self._by_default(batch))
+        except UnclearCountError as error:
+            raise ValueError(
+                f"The {budget._unit}s cannot be counted in a batch of type {type(batch).__name__}: {error}. Give "
+                f"Budget({budget.amount!r}, count=function), where the function takes a batch and returns one number."
+            ) from None
+        if not self._has_spoken:
+            self._has_spoken = True
+            how = " plus ".join(reader.explanation for reader in self._readers.values()) or "the result of count="
+            say(f"The first batch counts as {float(counted):.15g} {budget._unit}s, which is {how}.")
+        return counted
+
+    def _by_default(self, batch: Any) -> Any:
+        loaders = self._trainer.train_dataloader
+        if loaders is not self._loaders:
+            self._loaders, self._readers = loaders, {}
+        return self._of_part(batch, loaders, ())
+
+    def _of_part(self, batch: Any, loaders: Any, path: tuple[Any, ...]) -> Any:
+        """Count a batch. The batch of several loaders has the same shape as their collection, and its parts add up."""
+        if keys := _keys_of_loaders(batch, loaders):
+            return sum(self._of_part(batch[key], loaders[key], (*path, key)) for key in keys if batch[key] is not None)
+        if path not in self._readers:
+            self._readers[path] = BatchReader(loaders, path)
+        return (
+            self._readers[path].tokens(batch) if self._budget._unit == "token" else self._readers[path].samples(batch)
         )
-        raise ValueError(
-            f"{what} a batch of type {type(batch).__name__}. Give Budget({budget.amount!r}, count=function), where "
-            "the function takes a batch and returns one number."
-        )
-    return counted  # type: ignore[return-value]
+
+    @staticmethod
+    def _checked(counted: Any) -> float | Tensor:
+        if isinstance(counted, Tensor) and counted.numel() == 1:
+            if counted.device.type != "cpu":
+                return counted.detach().reshape(())
+            counted = counted.item()
+        if isinstance(counted, bool) or not isinstance(counted, numbers.Real) or not 0 <= counted < float("inf"):  # type: ignore[operator]
+            raise UnclearCountError(f"count returned {checks.brief(counted)}")
+        return counted  # type: ignore[return-value]
 
 
-def _samples(batch: Any) -> int | None:
-    try:
-        return extract_batch_size(batch)
-    except Exception:  # Lightning's own error would name `self.log`.
-        return None
-
-
-def _tokens(batch: Any) -> int | Tensor | None:
-    named = list(_tensors(batch))
-    # A mask of more dimensions says which token sees which, and not which are padding.
-    if masks := [tensor for name, tensor in named if name == "attention_mask" and tensor.ndim <= 2]:
-        return sum((mask.count_nonzero() for mask in masks[1:]), masks[0].count_nonzero())
-    if ids := [tensor for name, tensor in named if name == "input_ids"]:
-        return sum(tensor.numel() for tensor in ids)
-    integers = (t for _, t in named if not (t.is_floating_point() or t.is_complex() or str(t.dtype) == "torch.bool"))
-    return next((tensor.numel() for tensor in integers), None)
-
-
-def _tensors(item: Any, name: object = None) -> Iterator[tuple[object, Tensor]]:
-    if isinstance(item, Tensor):
-        yield name, item
-    elif isinstance(item, Mapping) or is_dataclass(item) or hasattr(item, "_asdict"):
-        fields = item if isinstance(item, Mapping) else item._asdict() if isinstance(item, tuple) else vars(item)  # type: ignore[attr-defined]
-        for key, inner in fields.items():
-            yield from _tensors(inner, key)
-    elif isinstance(item, list | tuple):
-        for inner in item:
-            yield from _tensors(inner, name)
+def _keys_of_loaders(batch: Any, loaders: Any) -> list[Any]:
+    """Return the keys under which several loaders, and their parts of the batch, are held. For one loader, none."""
+    if isinstance(loaders, dict) and isinstance(batch, dict) and loaders.keys() == batch.keys():
+        return list(loaders)
+    are_alike = isinstance(loaders, list | tuple) and isinstance(batch, list | tuple) and len(loaders) == len(batch)
+    return list(range(len(loaders))) if are_alike else []

@@ -33,15 +33,22 @@ class Meter:
         self._own: float | Tensor = 0  # This rank's count since the last settling.
         self._in_batch: float | Tensor = 0
         self._first_batch = True
+        self._counter = counting.Counter(trainer, budget)
         if (
             self.unit != "second"
             and "dataloader_iter" in inspect.signature(trainer.lightning_module.training_step).parameters
         ):
             raise ValueError(f"A budget of {self.unit}s cannot count the batches that training_step draws itself.")
 
-    def resume(self, saved: Tally) -> None:
+    def resume(self, saved: Tally) -> bool:
+        """Continue a saved tally. Return True if the Timer has lost the earlier jobs' time, which lengthens the run."""
         if not self._follows_timer:
             self._tally = saved
+            return False
+        lost = saved.settled + saved.carried - self._tally.settled
+        if has_started_again := lost > self._tally.settled:
+            self.size, self._tally = round(self.size + lost, 3), Tally(self._tally.settled + lost)
+        return has_started_again
 
     def __str__(self) -> str:
         return counting.describe(self.budget)
@@ -53,7 +60,7 @@ class Meter:
 
     def before_batch(self, batch: Any) -> None:
         if self.unit != "second":
-            self._in_batch = counting.count(self.budget, batch)
+            self._in_batch = self._counter.count(batch)
 
     def after_batch(self) -> None:
         """Count the batch.

@@ -41,7 +41,7 @@ class ActiveRule:
         self.clock, self.meter, self.trigger = resumed.clock, resumed.clock.meter, resumed.trigger
         loop, progress = resumed.loop, self.controller.progress
         self.guard = WriteGuard(trainer, self.engine, loop.handed_to_swa, warn)
-        self.steering = Steering(trainer, self.rule.scale_file, progress.step, loop, warn)
+        self.steering = Steering(trainer, self.controller, self.rule.scale_file, loop, warn)
         self.monitor: Monitor | None = None
         if (plateau := self.controller.plan.plateau) is not None:
             same_metric = resumed.saved is not None and goal_of(resumed.saved.plateau)[0] == plateau._arguments.get(
@@ -86,6 +86,10 @@ class ActiveRule:
         if self.ending:
             self._trainer.should_stop = True
 
+    def ask_for_cooldown(self) -> None:
+        if self.trigger is not None:
+            self.trigger.request.make(True)
+
     def take_requests(self, *, looks_at_files: bool) -> None:
         """Set a scale, or start the cooldown, if that is due on all ranks."""
         self._take_scale(looks_at_file=looks_at_files)
@@ -95,9 +99,8 @@ class ActiveRule:
                 self.guard.write()
 
     def _take_scale(self, *, looks_at_file: bool) -> None:
-        if scale := self.steering.due(self.batches_counted, self.controller.progress.step, looks_at_file):
+        if self.steering.set_scale_if_due(self.batches_counted, looks_at_file):
             self.guard.undo_other_writes()
-            announce(self.controller.set_scale(*scale))
             self.guard.write()
 
     def sync_before_batch(self) -> None:
@@ -134,6 +137,7 @@ class ActiveRule:
             controller.progress, position.progress, trained=position.batches != earlier.batches
         )
         self.batches_counted = position.batches
+        self.clock.check_warmup(controller, progress)
         controller.advance(progress)
         if progress.epoch != before.epoch:
             idle = self._last_moving_epoch != before.epoch and progress.step - before.epoch_start > 1
@@ -202,6 +206,8 @@ class ActiveRule:
         for event in events.values():
             announce(event)
         if self.rule.sets_rate:
+            for warning in describe.ignored_peaks(self.controller, events):
+                self._warn(warning)
             for warning in describe.warnings_for(
                 self.controller, [g for g in self.controller.groups if g.place in events]
             ):

@@ -1,6 +1,7 @@
 """Serves all rules of a Trainer together, through one call of `fit`."""
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
@@ -8,12 +9,14 @@ from torch.optim import Optimizer
 
 from lightning_lr.control.history import Event
 from lightning_lr.trainer import checkpoint
-from lightning_lr.trainer.adapters import internals
+from lightning_lr.trainer.adapters import internals, other_callbacks
 from lightning_lr.trainer.binding import stock_schedulers
 from lightning_lr.trainer.binding.claims import Claim
 from lightning_lr.trainer.binding.launch import Launch
 from lightning_lr.trainer.fit import hyperparameters
+from lightning_lr.trainer.fit.active_rule import ActiveRule
 from lightning_lr.trainer.fit.fit import Fit
+from lightning_lr.trainer.fit.hyperparameters import PlanInTensorBoard
 from lightning_lr.trainer.messages import Warner, announce
 from lightning_lr.trainer.plateau.best_weights import BestWeights
 from lightning_lr.trainer.workarounds import finished_epoch, late_groups, repeated_batch
@@ -37,6 +40,8 @@ class Coordinator:
         self._launch: Launch | None = None
         self._saved_schedulers: list[Any] = []
         self._reloaded = False
+        self._early_requests: list[tuple[Callback, Callable[[ActiveRule], None]]] = []
+        self._plan_logs: list[PlanInTensorBoard] = []
         self.fit: Fit | None = None
         self.found_peak: float | None = None  # The result of a search, until a fit has started with it.
 
@@ -77,6 +82,8 @@ class Coordinator:
 
     def bind(self, callback: Callback) -> Launch:
         """Give each rule its groups. Call it while the optimizers hold the launched values, and not a checkpoint's."""
+        if callback not in other_callbacks.callbacks_of(self._trainer):  # A wrapper forwards the hooks to it.
+            other_callbacks.place(self._trainer, callback)
         if self._launch is None or not self._launch.covers(callback):
             internals.probe(
                 self._trainer, self._trainer.lightning_module, self._trainer.strategy, *self._trainer.loggers
@@ -84,6 +91,7 @@ class Coordinator:
             if self._launch is not None:
                 self._launch.remove_hooks()
             self._launch = Launch(self._trainer, self._add_late_groups)
+            self._plan_logs = self._plan_logs or hyperparameters.wait_for_plans(self._trainer)
         return self._launch
 
     def _add_late_groups(self, optimizer: Optimizer) -> None:
@@ -106,10 +114,23 @@ class Coordinator:
     def start(self, callback: Callback) -> None:
         if self.fit is None:
             self.fit, self.found_peak = self.plan(callback), None
+            while self._early_requests:
+                self.request(*self._early_requests.pop(0))
             self.fit.start()
-            hyperparameters.log_plans(self._trainer, self.fit.rules)
+            hyperparameters.log_plans(self._trainer, self.fit.rules, self._plan_logs)
             repeated_batch.count_it(self._trainer)
             finished_epoch.move_on(self._trainer, self.fit.resumes_between_epochs)
+
+    def request(self, callback: Callback, ask: Callable[[ActiveRule], None]) -> bool:
+        """Pass a user's request on to a rule. Return False if no fit is running."""
+        if self._trainer is None or self.claim_of(callback) is None:
+            return False
+        if self.fit is None:  # The hook that asks comes before ours.
+            self._early_requests.append((callback, ask))
+        else:
+            ask(self.fit.rule_of(callback))
+            self.fit.after_request()
+        return True
 
     def current_fit(self, callback: Callback) -> Fit:
         """Return the running fit. It starts again here if a finder has run, or the optimizers were replaced."""
@@ -143,6 +164,8 @@ class Coordinator:
             self._states = fit.stop(for_good=True)
         if self._launch is not None:
             self._launch.remove_hooks()
+        while self._plan_logs:
+            self._plan_logs.pop().close()
         self._trainer = None
 
     def claim_of(self, callback: Callback) -> Claim | None:

@@ -108,6 +108,37 @@ def check_lr_scales(rules: list[ActiveRule], warn: Warner) -> None:
             )
 
 
+def check_overrun(trainer: Trainer, rules: list[ActiveRule], warn: Warner) -> None:
+    """Warn if a batch starts although a rule has ended the run. Lightning's minimums cause that."""
+    if ending := next((rule.ending for rule in rules if rule.ending), None):
+        warn.about_length(
+            f"The Trainer will not stop before min_steps={trainer.min_steps} and min_epochs={trainer.min_epochs}. "
+            f"The {ending} has ended the run at step {trainer.global_step}, so training goes on at the last rate. "
+            "Lower those.",
+            topic="minimum",
+        )
+
+
+def check_other_rules_end_too(rules: list[ActiveRule], step: float, warn: Warner) -> None:
+    """Warn of a rule whose curve another rule's budget will cut short. Call it after the first batch."""
+    left = [(rule.clock.steps_left(), rule) for rule in rules if rule.rule.budget is not None]
+    steps, first = min(
+        ((steps, rule) for steps, rule in left if steps is not None), default=(0, None), key=lambda x: x[0]
+    )
+    for rule in rules if first is not None else ():
+        own = rule.clock.steps_left() if rule.meter else (rule.controller.plan.run.total_steps or 0) - step
+        if rule.controller.plan.needs_total and own is not None and own - steps > max(_FAR * (step + own), 1):
+            _warn_of_other_budget(rule, f"will end the run at about step {step + steps:.0f}", warn)
+
+
+def _warn_of_other_budget(rule: ActiveRule, when: str, warn: Warner) -> None:
+    warn.about_length(
+        f"The budget of another rule {when}, before the schedule of {describe.headline(rule.controller)} has ended. "
+        "Give both rules the same budget=.",
+        topic=f"other budget beside {rule.claim.key}",
+    )
+
+
 def check_end_of_fit(rules: list[ActiveRule], warn: Warner) -> None:
     ended_otherwise = any(rule.controller.cooling or rule.guard.handed_to_swa or rule.ending for rule in rules)
     for rule in rules:
@@ -115,6 +146,10 @@ def check_end_of_fit(rules: list[ActiveRule], warn: Warner) -> None:
         cooling, plateau = controller.cooling, controller.plan.plateau
         if not cooling.finished if cooling else rule.rule.cools_on("deadline"):
             warn.about_length("The run ended before its cooldown did. Resume it with a higher limit to finish.")
+        elif any(other.ending == "budget" for other in rules) and not rule.ending and controller.plan.needs_total:
+            total = controller.plan.run.total or 0
+            if total - controller.progress.tick(controller.plan.run.interval) > max(_FAR * total, 1):
+                _warn_of_other_budget(rule, f"ended the run at step {controller.progress.step:.0f}", warn)
         elif not ended_otherwise:
             check_length(controller, controller.progress.tick(controller.plan.run.interval), warn)
         if binding.missing():

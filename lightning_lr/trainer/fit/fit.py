@@ -130,6 +130,8 @@ class Fit:
         if after_other_hooks:
             for rule in self.rules:
                 rule.sync_before_batch()
+        if self._trainer.should_stop:
+            diagnostics.check_overrun(self._trainer, self.rules, self._warn)
         self._compare_batch_with_plan()
         for rule in self.rules:
             if rule.engine.binding.has_new_groups():
@@ -186,8 +188,10 @@ class Fit:
     def on_progress(self, before: Position, epoch_end: EpochEnd | None) -> None:
         for rule in self.rules:
             rule.advance(before)
-            if before.processed == self._first_processed:
+        if before.processed == self._first_processed:
+            for rule in self.rules:
                 rule.clock.check_limits(rule.limits(), self.tracker.position.progress.step)
+            diagnostics.check_other_rules_end_too(self.rules, self.tracker.position.progress.step, self._warn)
         if epoch_end is not None or before.batches % _CHECK_GROUPS_EVERY == 0:
             self._check_groups()
         if epoch_end is not None:
@@ -269,6 +273,7 @@ class Fit:
             late_groups=late_groups.describe(trainer, self._launch.counts, self._earlier_late),
             cooldown_requested=bool(trigger and trigger.request.waiting(position.batches, on_all_ranks)),
             scale_requested=rule.steering.request.waiting(position.batches, on_all_ranks),
+            scale_file_seen=rule.steering.file_seen,
             experience=self.run_length.experience,
             ahead_at=None if position is tracker.position else internals.batches_in_epoch(trainer),
             handed_to_swa=rule.guard.handed_to_swa,

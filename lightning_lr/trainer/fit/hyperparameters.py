@@ -1,7 +1,9 @@
 """Gives the plan to the loggers as flat hyperparameters, for sweeps to filter on."""
 
+import functools
 import inspect
 import os
+from argparse import Namespace
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -14,19 +16,59 @@ from lightning_lr.trainer.fit.active_rule import ActiveRule
 from lightning_lr.trainer.messages import say
 
 
-def log_plans(trainer: Trainer, rules: list[ActiveRule]) -> None:
+class PlanInTensorBoard:
+    """Adds the plan to each call of a `TensorBoardLogger`'s `log_hyperparams` during a fit.
+
+    TensorBoard shows only the first call of a run. Lightning makes one before the plan is known, so that one waits.
+    """
+
+    def __init__(self, logger: Any) -> None:
+        self.logger, self._log = logger, logger.log_hyperparams
+        self._plan: dict[str, Any] | None = None
+        self._waiting: list[tuple[Any, tuple[Any, ...], dict[str, Any]]] = []
+        logger.log_hyperparams = self
+
+    def __call__(self, params: Any, *args: Any, **kwargs: Any) -> None:
+        if self._plan is None:
+            self._waiting.append((params, args, kwargs))
+        else:
+            own = vars(params) if isinstance(params, Namespace) else dict(params or {})
+            self._log(self._plan | own if self._plan else params, *args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Give a copy of the logger its own method back."""
+        return functools.partial, (type(self.logger).log_hyperparams, self.logger)
+
+    def release(self, plan: dict[str, Any]) -> None:
+        self._plan = plan
+        for params, args, kwargs in self._waiting or [({}, (), {})] * bool(plan):
+            self(params, *args, **kwargs)
+        self._waiting = []
+
+    def close(self) -> None:
+        self.release({})
+        vars(self.logger).pop("log_hyperparams", None)
+
+
+def wait_for_plans(trainer: Trainer) -> list[PlanInTensorBoard]:
+    """Call this before Lightning logs the module's hyperparameters, which it does after `on_fit_start`."""
+    loggers = trainer.loggers if trainer.is_global_zero else ()
+    return [PlanInTensorBoard(logger) for logger in loggers if other_callbacks.is_a(logger, TensorBoardLogger)]
+
+
+def log_plans(trainer: Trainer, rules: list[ActiveRule], in_tensorboard: list[PlanInTensorBoard]) -> None:
     flat: dict[str, Any] = {}
     for number, rule in enumerate(
         sorted((rule for rule in rules if rule.rule.log), key=lambda r: not r.rule.sets_rate)
     ):
         flat |= {f"schedule{f'_{number}' if number else ''}/{key}": value for key, value in _plan_of(rule).items()}
     flat = {key: value for key, value in flat.items() if key not in trainer.lightning_module.hparams}
-    if not flat or not getattr(trainer, "enable_autolog_hparams", True):
-        return
-    for logger in trainer.loggers if trainer.is_global_zero else ():
+    flat = flat if getattr(trainer, "enable_autolog_hparams", True) else {}
+    for each in in_tensorboard:
+        each.release(flat)
+    for logger in trainer.loggers if flat and trainer.is_global_zero else ():
         try:
-            if other_callbacks.is_a(logger, TensorBoardLogger):  # It shows its latest call, and saves only its first.
-                logger.log_hyperparams(dict(logger.hparams) | flat)
+            if other_callbacks.is_a(logger, TensorBoardLogger):  # It writes this file only if there is none yet.
                 save_hparams_to_yaml(os.path.join(logger.log_dir, logger.NAME_HPARAMS_FILE), logger.hparams)
             else:
                 logger.log_hyperparams(flat)

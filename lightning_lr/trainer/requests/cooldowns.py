@@ -17,7 +17,7 @@ from lightning_lr.control.state import SavedRule
 from lightning_lr.schedules.run import Run, converting_to_steps
 from lightning_lr.trainer.adapters import other_callbacks
 from lightning_lr.trainer.messages import Warner, announce
-from lightning_lr.trainer.requests import files
+from lightning_lr.trainer.requests.files import SteeringFile
 from lightning_lr.trainer.requests.rank_request import RankRequest
 
 CLOCK_SLACK = 0.01  # Seconds. The deadline was worked out from two readings of the Timer's clock.
@@ -33,12 +33,9 @@ class CooldownTrigger:
         self.request = RankRequest(trainer, progress.step, requested or None)
         self._max_time = _max_time(trainer) if cooldown.when == "deadline" else 0.0
         self._description = self._check_deadline() if cooldown.when == "deadline" else self._check_length(progress)
-        self._stale_file = self._file_stamp()
-        if self._stale_file:
-            warn(
-                f"The trigger file {cooldown.trigger_file} is there already, so it is ignored. "
-                "Touch it again to start the cooldown."
-            )
+        self._file = None if cooldown.trigger_file is None else SteeringFile(cooldown.trigger_file, warn)
+        self._first_stamp: str | None = None  # It stays None until a look at the file has worked.
+        self._file_was_touched()
 
     def __str__(self) -> str:
         return self._description
@@ -129,8 +126,8 @@ class CooldownTrigger:
     def begin_if_requested(self, controller: Controller, batches: int, looks_at_file: bool) -> None:
         """Start the cooldown if a call or the trigger file asks for it. A look at the file is a collective call."""
         wanted = self.request.due(batches, controller.progress.step)
-        if looks_at_file and self._cooldown.trigger_file is not None:
-            wanted = self._trainer.strategy.broadcast(self._file_stamp() not in (None, self._stale_file)) or wanted
+        if looks_at_file and self._file is not None:
+            wanted = self._trainer.strategy.broadcast(self._file_was_touched()) or wanted
         if wanted and self._cooldown.when == "request":
             self.begin(controller, controller.progress, "on request")
 
@@ -143,9 +140,17 @@ class CooldownTrigger:
                 cooling = cooldown._from(values, step, max(left, 1e-9), now)
                 announce(controller.begin_cooldown(cooling, "max_time is running out"))
 
-    def _file_stamp(self) -> object:
-        path = self._cooldown.trigger_file
-        return files.stamp(path) if path is not None and self._trainer.is_global_zero else None
+    def _file_was_touched(self) -> bool:
+        """Say whether the trigger file has changed since the first look that worked. Only rank zero looks."""
+        seen = self._file.look() if self._file is not None and self._trainer.is_global_zero else None
+        if seen is not None and self._first_stamp is None:
+            self._first_stamp = seen.stamp
+            if seen.stamp:
+                self._warn(
+                    f"The trigger file {self._cooldown.trigger_file} is there already, so it is ignored. "
+                    "Touch it again to start the cooldown."
+                )
+        return seen is not None and seen.stamp not in ("", self._first_stamp)
 
 
 def _check_folder(trainer: Trainer, warn: Warner) -> None:

@@ -215,3 +215,22 @@ def test_counts_on_a_device_are_read_only_at_a_settling():
     assert [seen[step] for step in (1, 11, 21)] == close([1 - sum(sizes[:step]) / 100 for step in (1, 11, 21)])
     assert seen[2:11] == close([1 - sizes[0] * step / 100 for step in range(2, 11)])
     assert 3 < len(reads) < 8
+
+
+def test_a_timer_that_starts_again_lengthens_the_schedule(minute_steps):
+    class ForEachJob(Timer):
+        def load_state_dict(self, state_dict):
+            pass
+
+    def job(**options):
+        callbacks = ScheduleCallback(Linear()), ForEachJob({"minutes": 4}), save_at(4)
+        return rates(*callbacks, model=minute_steps(), max_epochs=-1, **options)
+
+    assert job() == [1, 0.75, 0.5, 0.25]
+    with pytest.warns(UserWarning, match="Timer has started again|was 240 seconds and is 480"):
+        assert job(ckpt="saved.ckpt") == EIGHTHS[4:]
+
+
+def test_a_first_step_that_takes_the_whole_warmup_is_told(minute_steps):
+    with pytest.warns(UserWarning, match="One update took 60 seconds"):
+        fit(ScheduleCallback(Linear(warmup="10%"), budget="5min"), model=minute_steps(), max_epochs=-1)

@@ -151,3 +151,21 @@ def test_a_key_of_the_users_own_is_told_once():
     with pytest.warns(UserWarning, match="Your code logs 'lr'") as caught:
         fit(ScheduleCallback(), model=model, logger=CSVLogger("csv"), log_every_n_steps=1, max_steps=4)
     assert len(told(caught)) == 1
+
+
+@pytest.mark.parametrize("saves_its_own", [False, True])
+def test_tensorboards_event_file_has_the_plan(saves_its_own):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+    from tensorboard.plugins.hparams import metadata
+
+    class Saving(Toy):
+        def __init__(self, width=3):
+            super().__init__()
+            self.save_hyperparameters()
+
+    logger = TensorBoardLogger("logs")
+    fit(ScheduleCallback(Linear(warmup=2)), model=Saving() if saves_its_own else Toy(), logger=logger, max_steps=4)
+    content = EventAccumulator(logger.log_dir).Reload().PluginTagToContent("hparams")[metadata.SESSION_START_INFO_TAG]
+    shown = metadata.parse_session_start_info_plugin_data(content).hparams
+    assert shown["schedule/warmup"].number_value == 2
+    assert ("width" in shown) == saves_its_own

@@ -116,7 +116,7 @@ def test_a_trigger_file_is_seen_soon_and_seldom_looked_for(monkeypatch):
     monkeypatch.setattr(os, "stat", lambda path, **kwargs: looks.append(path) or stat(path, **kwargs))
     values = rates(cooling(trigger_file="now"), at_step(53, lambda trainer: Path("now").touch()), max_steps=99)
     assert values == [1] * 60 + FALL
-    assert looks.count("now") == 8
+    assert [os.path.basename(str(path)) for path in looks].count("now") == 8
 
 
 def test_a_stale_trigger_file_is_announced_and_ignored_until_touched():
