@@ -37,11 +37,15 @@ test-oldest:
 	.venv-oldest/bin/python $(INSTALL) --no-deps timm
 	.venv-oldest/bin/python $(PYTEST)
 
-# Two real projects whose modules cannot be edited. They are too heavy for CI, and have an environment of their own.
-test-third-party:
+# Real projects and pretrained models. They are too heavy for CI, and have an environment of their own.
+.venv-third-party/ready: pyproject.toml
 	$(PYTHON) -m venv .venv-third-party
 	.venv-third-party/bin/python $(INSTALL) "$(TORCH)"
-	.venv-third-party/bin/python $(INSTALL) pytorch-forecasting neuralforecast --editable ".[test]"
+	.venv-third-party/bin/python $(INSTALL) neuralforecast peft prodigyopt pytorch-forecasting --editable ".[test,bench]"
+	.venv-third-party/bin/python $(INSTALL) --no-deps timm
+	touch $@
+
+test-third-party: .venv-third-party/ready
 	.venv-third-party/bin/python -m pytest -q tests/third_party
 
 bench: .venv/has-bench .venv/has-timm
@@ -53,13 +57,13 @@ bench-cooldown: .venv/has-plot
 bench-recovery: .venv/has-bench
 	.venv/bin/python benchmarks/recovery.py
 
-bench-peak: .venv/has-bench
-	.venv/bin/python benchmarks/peak.py
+bench-peak: .venv-third-party/ready
+	.venv-third-party/bin/python benchmarks/peak.py
 
 pictures: .venv/has-plot
 	.venv/bin/python docs/pictures.py
 
-# Only timm's schedulers are used, so it does not need its dependencies.
+# timm comes without its dependencies, since torchvision would bring another build of torch.
 .venv/has-timm:
 	.venv/bin/python $(INSTALL) --no-deps timm
 	touch $@

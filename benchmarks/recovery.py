@@ -1,5 +1,6 @@
 """What DivergenceRecovery and restore_best do for real runs. Name some of the parts to run only those."""
 
+import itertools
 import math
 import random
 import statistics
@@ -7,10 +8,12 @@ import sys
 import time
 from pathlib import Path
 
+import awkward_runs
 import reference
 import torch
-from lightning.pytorch import Callback
-from workloads import SEEDS, WORKLOADS, StopAtNaN, Task, final_loss, rule, set_up
+from lightning.pytorch import Callback, LightningModule, Trainer
+from torch import nn
+from workloads import SEEDS, SMOOTHED, WORKLOADS, Task, Workload, final_loss, mnist, perceptron, rule, set_up
 
 from lightning_lr import Constant, CosineRestarts, DivergenceRecovery, Plateau, ScheduleCallback
 
@@ -20,6 +23,16 @@ import cooldown_branches as example
 
 NAMES = ("convolutional", "regression", "autoencoder", "transformer", "LSTM")
 CASES = [(WORKLOADS[name], seed) for name in NAMES for seed in SEEDS]
+
+# Without a normalisation, too high a peak kills its units, and the loss stays finite at the level of chance.
+PLAIN_CLASSIFIER = Workload(
+    "plain classifier",
+    mnist,
+    lambda: nn.Sequential(nn.Flatten(), perceptron(196, 128, 128, 10)),
+    SMOOTHED,
+    "SGD",
+    1024,
+)
 
 
 class Faulty(Task):
@@ -35,6 +48,22 @@ class Faulty(Task):
         if math.isnan(fault) and inputs.is_floating_point():
             return self.loss_of((inputs * fault, targets))
         return self.loss_of(batch) * fault
+
+
+class BadShard(Faulty):
+    def __init__(self, workload, seed, lr):
+        super().__init__(workload, seed, lr)
+        self.faults = dict.fromkeys(range(workload.steps // 3, workload.steps // 3 + 60), math.nan)
+
+
+def leaving_out(faulty):
+    """The same run without recovery, in which the bad batches make no update."""
+
+    class LeavingOut(faulty):
+        def training_step(self, batch):
+            return None if self.global_step in self.faults else self.loss_of(batch)
+
+    return LeavingOut
 
 
 def run(workload, seed, peak, *callbacks, task=Task, validations=1):
@@ -55,37 +84,77 @@ def row(workload, seed, *cells):
     print("|", " | ".join(map(str, (f"{workload.name}, {workload.optimizer}", seed, *cells))), "|", flush=True)
 
 
+def awkward(kind, seed, *callbacks):
+    """The final score, the weights, and the skips and rewinds. An error gives an infinite score."""
+    model, plan = kind(seed), ScheduleCallback(kind.schedule)
+    trainer = Trainer(max_epochs=1, callbacks=[plan, *callbacks], accelerator="cpu", barebones=True)
+    try:
+        trainer.fit(model, range(awkward_runs.STEPS))
+    except RuntimeError:
+        return math.inf, [], None
+    kinds = [event["kind"] for event in plan.events]
+    weights = [each.tolist() for each in model.state_dict().values()]
+    return awkward_runs.final_score(model), weights, (kinds.count("skip"), kinds.count("rewind"))
+
+
+def compare_awkward(kinds, **options):
+    print("| Run | Score over that without recovery, three seeds | Skips, rewinds |")
+    harmed = errors = untouched = same = 0
+    for kind in kinds:
+        pairs = [(awkward(kind, seed), awkward(kind, seed, DivergenceRecovery(**options))) for seed in range(3)]
+        excess = [guarded[0] / bare[0] - 1 for bare, guarded in pairs]
+        print(f"| {kind.__name__} | {', '.join(f'{each:+.1%}' for each in excess)} | {[g[2] for _, g in pairs]} |")
+        harmed += sum(each > 0.1 for each in excess)
+        errors += sum(guarded[2] is None for _, guarded in pairs)
+        untouched += sum(guarded[2] == (0, 0) for _, guarded in pairs)
+        same += sum(guarded[2] == (0, 0) and guarded[1] == bare[1] for bare, guarded in pairs)
+    print(f"Of {3 * len(kinds)} runs, {harmed} end over 10% worse, and {errors} in an error.", end=" ")
+    print(f"Of {untouched} with no skip or rewind, {same} have the same weights bit for bit.", flush=True)
+
+
+def healthy_tuned_on():
+    compare_awkward(awkward_runs.TUNED_ON)
+
+
+def healthy_held_out():
+    compare_awkward(awkward_runs.HELD_OUT)
+
+
+def q_learning():
+    compare_awkward(awkward_runs.BOOTSTRAPPED)
+    compare_awkward(awkward_runs.BOOTSTRAPPED, rewind_on_loss=False)
+
+
 def faults():
-    print("| Workload | Seed | Over the clean loss, with it | Skips, rewinds | Without it |")
-    within = []
-    for workload, seed in CASES:
-        peak, clean = reference.best(workload, seed)
-        guarded = run(workload, seed, peak, rule(), DivergenceRecovery(), task=Faulty)
-        bare = run(workload, seed, peak, rule(), StopAtNaN(), task=Faulty)
-        excess = [final_loss(each) / clean - 1 for each in (guarded, bare)]
-        row(workload, seed, f"{excess[0]:+.1%}", counts(guarded), f"{excess[1]:+.1%}")
-        within.append([each <= 0.02 for each in excess])
-    print("Within 2%: {} with it and {} without, of {}".format(*map(sum, zip(*within, strict=True)), len(CASES)))
+    print("| Workload | Seed | Fault | Loss over that of a run that leaves the batches out | Skips, rewinds |")
+    within = {Faulty: 0, BadShard: 0}
+    for (workload, seed), task in itertools.product(CASES, within):
+        peak, _ = reference.best(workload, seed)
+        guarded = run(workload, seed, peak, rule(), DivergenceRecovery(), task=task)
+        excess = final_loss(guarded) / final_loss(run(workload, seed, peak, rule(), task=leaving_out(task))) - 1
+        row(workload, seed, task.__name__, f"{excess:+.1%}", counts(guarded))
+        within[task] += excess <= 0.02 and not counts(guarded)[1]
+    print("Within 2% and with no cut, of {}: {} scattered, {} in a row".format(len(CASES), *within.values()))
 
 
 def peaks():
     """A run has blown up if it ends not finite, or nearer to the untrained loss than to the best."""
-    print("| Workload | Seed | Times the best peak | Over the best loss, without it | With it | Skips, rewinds |")
-    results = {"blew up": [], "only ended over 10% worse": []}
-    for workload, seed in CASES:
+    print("| Workload | Seed | Times the best peak | Over the best loss, without it | With it | At half the best | |")
+    results = []
+    for workload, seed in [*CASES, *((PLAIN_CLASSIFIER, seed) for seed in SEEDS)]:
         peak, best = reference.best(workload, seed)
+        at_half = reference.loss_at(workload, seed, peak / 2)
         (untrained,) = workload.trainer().validate(Task(workload, seed, peak), workload.loaders(seed)[1], verbose=False)
         for times in (2, 4, 8):
             # Not from the reference table: so near a blow-up, another processor's rounding changes the outcome.
-            bare = reference.measure(workload, seed, times * peak)
-            if bare > 1.1 * best or bare > (best + untrained["val_loss"]) / 2:
-                kind = "blew up" if bare > (best + untrained["val_loss"]) / 2 else "only ended over 10% worse"
+            if (bare := reference.measure(workload, seed, times * peak)) > (best + untrained["val_loss"]) / 2:
                 guarded = run(workload, seed, times * peak, rule(), DivergenceRecovery())
-                excess = final_loss(guarded) / best - 1
-                row(workload, seed, times, f"{bare / best - 1:+.1%} ({kind})", f"{excess:+.1%}", counts(guarded))
-                results[kind].append(excess <= 0.1)
-    for kind, saved in results.items():
-        print(f"Of {len(saved)} runs that {kind}, {sum(saved)} end within 10% of the best")
+                loss = final_loss(guarded)
+                row(workload, seed, times, *(f"{x / best - 1:+.1%}" for x in (bare, loss, at_half)), counts(guarded))
+                results.append((loss <= 1.1 * best, loss <= max(1.1 * best, at_half)))
+    near, either = map(sum, zip(*results, strict=True))
+    print(f"Of {len(results)} runs that blow up, {near} end within 10% of the best, and {either} within 10%", end=" ")
+    print("or no worse than a clean run at half the best peak")
 
 
 def clean():
@@ -124,6 +193,35 @@ def speed():
     print(f"Time per step: {statistics.median(ratios):.3f}x of {1000 * seconds[0] / 96:.1f} ms, the median of 15 pairs")
 
 
+class ManySmall(LightningModule):
+    """It has 500 small parameters and 500 buffers."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(250)))
+        for layer, name in itertools.product(self.layers, ("first", "second")):
+            layer.register_buffer(name, torch.ones(8))
+
+    def training_step(self, batch):
+        return self.layers(torch.ones(4, 8)).square().mean()
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters(), foreach=True)
+
+
+def many_tensors():
+    """The first 200 steps of a run of 100,000."""
+    ratios = []
+    for _ in range(7):
+        seconds = []
+        for more in ([], [DivergenceRecovery()]):
+            callbacks = [rule(total_steps=100_000), watch := Stopwatch(), *more]
+            Trainer(max_steps=200, callbacks=callbacks, accelerator="cpu", barebones=True).fit(ManySmall(), range(200))
+            seconds.append(watch.seconds)
+        ratios.append(seconds[1] / seconds[0])
+    print(f"Time per step: {statistics.median(ratios):.3f}x of {1000 * seconds[0] / 200:.1f} ms, the median of 7 pairs")
+
+
 def restore_best():
     print("| Workload | Seed | Cuts | Final loss with restore_best, over that without |")
     changes = []
@@ -141,6 +239,7 @@ def restore_best():
 
 if __name__ == "__main__":
     set_up()
-    parts = {part.__name__: part for part in (faults, peaks, clean, speed, restore_best)}
+    every = healthy_tuned_on, healthy_held_out, q_learning, faults, peaks, clean, speed, many_tensors, restore_best
+    parts = {part.__name__: part for part in every}
     for name in sys.argv[1:] or parts:
         parts[name]()

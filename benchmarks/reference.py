@@ -8,15 +8,17 @@ import math
 import sys
 from pathlib import Path
 
-from workloads import SEEDS, WORKLOADS, StopAtNaN, Task, final_loss, rule, set_up
+from held_out_workloads import HELD_OUT
+from workloads import SEEDS, WORKLOADS, StopAtNaN, final_loss, set_up
 
 TABLE = Path(__file__).with_name("reference.csv")
+EVERY_WORKLOAD = WORKLOADS | HELD_OUT
 BEYOND_THE_BEST = 3  # Peaks that are tried on each side of it.
 
 
 def measure(workload, seed, peak):
-    trainer = workload.trainer(rule(), StopAtNaN())
-    trainer.fit(Task(workload, seed, peak), *workload.loaders(seed))
+    trainer = workload.trainer(workload.rule(), StopAtNaN())
+    trainer.fit(workload.model(seed, peak), *workload.loaders(seed))
     return final_loss(trainer)
 
 
@@ -46,7 +48,6 @@ def best(workload, seed):
 
 if __name__ == "__main__":
     set_up()
-    for name in sys.argv[1:] or WORKLOADS:
+    for name in sys.argv[1:] or EVERY_WORKLOAD:
         for seed in SEEDS:
-            print(name, seed, *best(WORKLOADS[name], seed), flush=True)
-            loss_at(WORKLOADS[name], seed, WORKLOADS[name].usual_rates[1])
+            print(name, seed, *best(EVERY_WORKLOAD[name], seed), flush=True)

@@ -85,11 +85,8 @@ def photo_patches():
     return split(patches, patches, 1024)
 
 
-@functools.cache
-def docstrings():
-    """The start of each docstring, and which of the sixteen best documented modules it comes from."""
-    from transformers import AutoTokenizer
-
+def labelled_docstrings():
+    """Each docstring, and which of the sixteen best documented modules it comes from."""
     found = []
     for file in sorted([*STDLIB.glob("*.py"), *STDLIB.glob("*/*.py")]):
         module = file.relative_to(STDLIB).parts[0]
@@ -97,9 +94,14 @@ def docstrings():
             nodes = (node for node in ast.walk(ast.parse(file.read_bytes())) if isinstance(node, ast.FunctionDef))
             found += [(text, module) for text in map(ast.get_docstring, nodes) if text]
     modules = [module for module, _ in Counter(module for _, module in found).most_common(16)]
-    texts, labels = zip(
-        *{text: modules.index(module) for text, module in found if module in modules}.items(), strict=True
-    )
+    return zip(*{text: modules.index(module) for text, module in found if module in modules}.items(), strict=True)
+
+
+@functools.cache
+def docstrings():
+    from transformers import AutoTokenizer
+
+    texts, labels = labelled_docstrings()
     tokenizer = AutoTokenizer.from_pretrained(PRETRAINED)
     tokens = tokenizer(list(texts), max_length=16, padding="max_length", truncation=True, return_tensors="pt")
     return split(tokens["input_ids"], torch.tensor(labels), 384)
@@ -183,6 +185,7 @@ OPTIMIZERS = {
     "SGD": functools.partial(torch.optim.SGD, momentum=0.9),
     "AdamW": functools.partial(torch.optim.AdamW, fused=True),
     "RMSprop": torch.optim.RMSprop,
+    "Adagrad": torch.optim.Adagrad,
     "Muon": lambda parameters, lr: torch.optim.Muon(parameters, lr),
 }
 
@@ -190,7 +193,6 @@ OPTIMIZERS = {
 @dataclass(frozen=True)
 class Workload:
     name: str
-    held_out: bool  # Whether the method of the peak search was chosen without it.
     data: Callable
     network: Callable
     loss: Callable
@@ -202,6 +204,12 @@ class Workload:
     @property
     def usual_rates(self):
         return (1e-2, 1e-1) if self.optimizer == "SGD" else (1e-3, 3e-3)
+
+    def model(self, seed, lr):
+        return Task(self, seed, lr)
+
+    def rule(self, **options):
+        return rule(**options)
 
     def loaders(self, seed):
         train, val = self.data()
@@ -225,16 +233,16 @@ class Workload:
 WORKLOADS = {
     workload.name: workload
     for workload in (
-        Workload("transformer", False, source_code, Transformer, next_character, "AdamW", batch=16, clip=1.0),
-        Workload("convolutional", False, mnist, convolutional, SMOOTHED, "SGD"),
-        Workload("GRU", False, mnist, RowGRU, SMOOTHED, "RMSprop"),
-        Workload("regression", False, doctor_visits, lambda: perceptron(9, 128, 128, 1), SQUARED, "SGD", 4096, 64),
-        Workload("diabetes", False, diabetes, lambda: perceptron(10, 128, 128, 1), SQUARED, "AdamW", 1024),
-        Workload("Muon transformer", True, source_code, Transformer, next_character, "Muon", 1024, 16),
-        Workload("LSTM", True, source_code, CharacterLSTM, next_character, "AdamW", batch=16),
-        Workload("autoencoder", True, photo_patches, lambda: perceptron(192, 128, 32, 128, 192), SQUARED, "SGD"),
-        Workload("few digits", True, few_digits, lambda: perceptron(64, 128, 128, 10), PLAIN, "AdamW", 1024),
-        Workload("fine-tune", True, docstrings, Encoder, SMOOTHED, "AdamW", 768, 8, 1.0),
+        Workload("transformer", source_code, Transformer, next_character, "AdamW", batch=16, clip=1.0),
+        Workload("convolutional", mnist, convolutional, SMOOTHED, "SGD"),
+        Workload("GRU", mnist, RowGRU, SMOOTHED, "RMSprop"),
+        Workload("regression", doctor_visits, lambda: perceptron(9, 128, 128, 1), SQUARED, "SGD", 4096, 64),
+        Workload("diabetes", diabetes, lambda: perceptron(10, 128, 128, 1), SQUARED, "AdamW", 1024),
+        Workload("Muon transformer", source_code, Transformer, next_character, "Muon", 1024, 16),
+        Workload("LSTM", source_code, CharacterLSTM, next_character, "AdamW", batch=16),
+        Workload("autoencoder", photo_patches, lambda: perceptron(192, 128, 32, 128, 192), SQUARED, "SGD"),
+        Workload("few digits", few_digits, lambda: perceptron(64, 128, 128, 10), PLAIN, "AdamW", 1024),
+        Workload("fine-tune", docstrings, Encoder, SMOOTHED, "AdamW", 768, 8, 1.0),
     )
 }
 

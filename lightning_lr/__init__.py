@@ -23,6 +23,7 @@ if TYPE_CHECKING or not integrations.is_our_command():
     from lightning_lr.trainer.callback import ScheduleCallback
     from lightning_lr.trainer.module import ScheduleMixin, with_schedule
     from lightning_lr.trainer.recovery import DivergenceRecovery
+    from lightning_lr.trainer.state.trials import in_trial
 
 if TYPE_CHECKING:
     from lightning_lr.report.dry_run import preview
@@ -60,6 +61,7 @@ __all__ = [
     "ScheduledLR",
     "Step",
     "find_peak",
+    "in_trial",
     "param_groups",
     "preview",
     "with_schedule",
@@ -70,6 +72,7 @@ _ON_DEMAND = {
     "ScheduleCallback": "trainer.callback",
     "ScheduleMixin": "trainer.module",
     "find_peak": "tuning.peak",
+    "in_trial": "trainer.state.trials",
     "preview": "report.dry_run",
     "with_schedule": "trainer.module",
 }

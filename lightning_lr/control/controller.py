@@ -25,7 +25,7 @@ class Decision(NamedTuple):
     """What a reading of the plateau rule's metric led to."""
 
     improved: bool = False
-    stalled: bool = False  # The patience ran out. That brought a cut, a stop or the need for a cooldown.
+    stalled: bool = False  # The patience ran out. Unless the rate is at its floor, a cut, a stop or a cooldown follows.
     event: Event | None = None
     cooldown_reason: str | None = None  # Set if the caller must start its cooldown.
 
@@ -196,8 +196,7 @@ class Controller:
         max_cuts = plateau.max_cuts if plateau.max_cuts is not None else 0 if cools else math.inf
         if readings.num_cuts < max_cuts:
             readings.num_cuts += 1
-            event = self._cut(plateau, metric, num_bad_readings)
-            return Decision(stalled=event is not None, event=event)
+            return Decision(stalled=True, event=self._cut(plateau, metric, num_bad_readings))
         if cools:
             return Decision(stalled=True, cooldown_reason=f"the metric, at {metric:.6g}, has stopped improving")
         readings.exhausted = True
@@ -238,6 +237,12 @@ class Controller:
         earlier = self.adjustment(Recovery) or Recovery()
         self.adjust(replace(earlier, scale=earlier.scale * factor, rewinds=earlier.rewinds + 1))
         return self.record("rewind", **details, before=before, after=before * factor)
+
+    def undo_cuts(self, factor: float, **details: Any) -> Event:
+        """Raise the values again by a factor that rewinds had lowered them by. The rewinds still count."""
+        earlier, before = self.adjustment(Recovery) or Recovery(), first_value(self.values())
+        self.adjust(replace(earlier, scale=min(earlier.scale / factor, 1.0)))
+        return self.record("cuts_undone", **details, before=before, after=first_value(self.values()))
 
     def start_group(self, group: Group, warmup: Length) -> Event:
         """Let a group that was added during the run join the curve, or the cooldown, where that stands."""

@@ -1,167 +1,182 @@
-"""Tells an outlier from an ordinary gradient, and a divergence from an ordinary loss. It sees only numbers."""
+"""Tells an outlier from an ordinary gradient, and says when a rise of the loss is suspect. It sees only numbers."""
 
 import math
-from dataclasses import asdict, dataclass, field
-from itertools import pairwise
+from dataclasses import dataclass, field
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 from lightning_lr.control.fields import Fields
 
-WINDOW = 16  # Steps.
-_HIGH_LOSSES = 6  # So many within that many steps are a divergence. Later, units have often died.
-_SKIPS_IN_A_ROW = 12
+WINDOW = 8  # The level of the loss, and of the gradient's norm, is the median of so many steps.
 
-_NORMS_KEPT = 128
-_NORMS_IGNORED = 8  # So many of the highest may be outliers. More are the new normal.
-_OUTLIER = 4  # Times the highest of the others.
-_LEVELS_KEPT = 32
+_OUTLIER = 4  # Times the norms that are usual.
+_NORMS_KEPT = 400
+_RECURRING = 8  # So many high norms among those kept are a kind of data, and no longer outliers.
 _FIRST_LOSSES = 3
 _SAME_RATE = 1.25
+_CLEARED_TO_ACCEPT = 3
+_LONGEST_WAIT = 256  # Steps between two checks of a level that has been cleared before.
+_ALIKE = 2  # The largest ratio between the losses of two rises that are alike.
+_RISES_TO_GIVE_UP = 3  # A peak that is 8 times too high needs three halvings, and each may fail alike.
 
 
-def has_risen(rates: list[float], earlier: list[float]) -> bool:
-    return any(now > _SAME_RATE * then for now, then in zip(rates, earlier, strict=False))
+class Rise(NamedTuple):
+    """A rise of the loss that led to a rewind."""
+
+    step: float
+    took: float  # The steps since the snapshot, or since the rewind before it.
+    loss: float
+    rate: float
 
 
 @dataclass
-class Level:
-    """One window of losses."""
+class Norms:
+    """Holds the gradient norms of one optimizer."""
 
-    step: float
-    loss: float  # Their median.
-    noise: float  # The median difference between successive ones.
-    high: int  # How many were above the limit.
-    rates: list[float]
+    recent: list[float] = field(default_factory=list)
+    applied: list[float] = field(default_factory=list)  # The latest that were no outliers.
+    highest_level: float = 0.0
+
+    def is_outlier(self, norm: float) -> bool:
+        """Count a norm. Outliers are remembered too, so that a rise which lasts or keeps coming stops being one."""
+        recent, found = self.recent, False
+        if len(recent) >= WINDOW and norm > _OUTLIER * self.highest_level:
+            found = norm > _OUTLIER * sorted(recent)[-min(_RECURRING, len(recent) // 2)]
+        recent.append(norm)
+        del recent[:-_NORMS_KEPT]
+        if not found:
+            self.applied = [*self.applied[1 - WINDOW :], norm]
+            if len(self.applied) == WINDOW:
+                self.highest_level = max(self.highest_level, median(self.applied))
+        return found
 
 
 @dataclass
 class DivergenceDetector:
-    """The recent gradient norms and losses of a run."""
+    """Holds the recent gradient norms and losses of a run, and what has come of its suspicions."""
 
-    norms: dict[int, list[float]] = field(default_factory=dict)  # By the optimizer's index.
+    norms: dict[int, Norms] = field(default_factory=dict)  # By the optimizer's index.
     first_losses: list[float] = field(default_factory=list)
-    levels: list[Level] = field(default_factory=list)
     window: list[float] = field(default_factory=list)
-    steps_in_window: int = 0
-    too_high: list[bool] = field(default_factory=list)  # The latest losses.
-    skips_in_a_row: int = 0
-    tolerated: float | None = None  # A loss that has turned out to come from hard data.
+    best: float | None = None  # The lowest level of the loss since the last one that was accepted.
     rates: list[float] = field(default_factory=list)  # One figure for each rule.
-    # Set by a rewind, until a loss shows whether the weights or the data were at fault.
-    on_probation: bool = False
+    skips_in_a_row: int = 0
+    cleared: int = 0  # Suspicions that came to nothing.
+    highest_cleared: float | None = None
+    steps_since_check: int = 0
+    rises: list[Rise] = field(default_factory=list)  # The latest, as long as they were alike.
+    trusts_loss: bool = True
 
     def is_outlier(self, optimizer: int, norm: float) -> bool:
-        """Outliers are remembered too, so that a lasting or recurring rise stops being one."""
-        recent = self.norms.setdefault(optimizer, [])
-        usual = sorted(recent)[-min(_NORMS_IGNORED, len(recent) // 2)] if len(recent) >= _NORMS_IGNORED else 0
-        recent[:] = [*recent[1 - _NORMS_KEPT :], norm]
-        return 0 < _OUTLIER * usual < norm
+        return self.norms.setdefault(optimizer, Norms()).is_outlier(norm)
 
     def set_rates(self, rates: list[float]) -> None:
-        """A leap, as at a restart, explains higher gradients and losses."""
-        if has_risen(rates, self.rates):
-            self.norms, self.levels = {}, []
+        """Note the planned rates. A leap, as at a restart, explains higher gradients and losses."""
+        if any(now > _SAME_RATE * then for now, then in zip(rates, self.rates, strict=False)):
+            self.forget()
         self.rates = rates
 
     def forget(self) -> None:
-        """The run has changed on purpose, so its past is no guide."""
-        self.norms, self.levels, self.window, self.too_high = {}, [], [], []
-        self.steps_in_window = self.skips_in_a_row = 0
-
-    def rewind_to(self, step: float) -> None:
-        levels = [level for level in self.levels if level.step <= step]
-        self.forget()
-        self.levels, self.on_probation = levels, True
+        """Drop the recent past. The run has changed on purpose, so that is no guide."""
+        self.norms = {number: Norms(highest_level=each.highest_level) for number, each in self.norms.items()}
+        self.window, self.best = [], None
 
     @property
-    def ceiling(self) -> float:
-        """Far worse than the run began. Neither a change of rate nor other data explains that."""
-        if len(self.first_losses) < _FIRST_LOSSES:
-            return math.inf
-        first = median(self.first_losses)
-        return first + 9 * max([abs(first), *(level.noise for level in self.levels[-1:])])
-
-    def limit(self, share: float = 1.0) -> float:
-        """The highest ordinary loss. Only windows at a rate like the present one, or higher, are a guide."""
-        guides = [level for level in self.levels if not has_risen(self.rates, level.rates)]
-        if not guides:
-            return self.ceiling
-        best = min(guides, key=lambda level: level.loss)
-        progress = median(self.first_losses) - best.loss
-        margin = share * max(4 * best.noise, progress / 3, 0.1 * abs(best.loss))
-        return margin + (best.loss if self.tolerated is None else max(best.loss, self.tolerated))
+    def first_loss(self) -> float | None:
+        return median(self.first_losses) if self.first_losses else None
 
     @property
-    def only_skips(self) -> bool:
-        return self.skips_in_a_row >= _SKIPS_IN_A_ROW
+    def level(self) -> float | None:
+        return median(self.window) if len(self.window) == WINDOW else None
 
-    def count(self, loss: float | None, skipped: bool) -> str | None:
-        """One step, and the reason if the run has diverged. `loss` is None where the module gives none."""
-        too_high = loss is not None and loss > self.limit() and (math.isfinite(loss) or not skipped)
-        self.too_high = [*self.too_high[1 - WINDOW :], too_high]
-        self.skips_in_a_row = self.skips_in_a_row + 1 if skipped else 0
-        self.steps_in_window += 1
-        if loss is not None and math.isfinite(loss) and not skipped:
-            self.window.append(loss)
+    def count_loss(self, loss: float) -> None:
+        """Count the loss of a step whose update was applied."""
+        self.steps_since_check += 1
+        if math.isfinite(loss):
             self.first_losses = [*self.first_losses, loss][:_FIRST_LOSSES]
-        self.on_probation &= loss is not None and too_high and loss <= self.ceiling
-        # A loss that often leaps by itself must do so more often still.
-        if sum(self.too_high) < _HIGH_LOSSES + min(sum(level.high for level in self.levels) // 6, _HIGH_LOSSES):
-            return "update after update had to be skipped" if self.only_skips else None
-        if not self.on_probation:
-            return f"the loss had blown up to {loss:.4g}"
-        self.forget()  # Weights that were healthy do no better, so it is the data.
-        self.tolerated, self.on_probation = loss, False
-        return None
+            self.window = [*self.window[1 - WINDOW :], loss]
+            if (level := self.level) is not None and (self.best is None or level < self.best):
+                self.best = level
 
-    def close_window(self, step: float) -> bool:
-        """Whether it was healthy."""
-        losses, self.window, self.steps_in_window = self.window, [], 0
-        calm = not self.skips_in_a_row and not any(self.too_high[-1:])
-        if len(losses) < WINDOW // 2:
-            return calm and not any(self.too_high)
-        noise = median(abs(a - b) for a, b in pairwise(losses))
-        level = Level(step, median(losses), noise, sum(self.too_high), self.rates)
-        healthy = calm and level.loss <= self.limit(0.5)
-        self.levels = [*self.levels[1 - _LEVELS_KEPT :], level]
-        return healthy
+    def has_risen(self, share: float = 1.0) -> bool:
+        """Say whether the loss stands above its best by that share of both a third of the progress so far and 10%."""
+        level, best, first = self.level, self.best, self.first_loss
+        if level is None or best is None or first is None:
+            return False
+        return level - best > share * max((first - best) / 3, 0.1 * abs(best)) or is_far_above(level, first)
+
+    @property
+    def suspects_loss(self) -> bool:
+        """Say whether a rise is due for a check. A level that has been cleared before is checked ever less often."""
+        if self.steps_since_check < WINDOW or (level := self.level) is None or not self.has_risen():
+            return False
+        if self.highest_cleared is None or level > self.highest_cleared + abs(self.highest_cleared) / 4:
+            return True
+        return bool(
+            self.steps_since_check >= min(WINDOW * 2 ** min(self.cleared // _CLEARED_TO_ACCEPT, 10), _LONGEST_WAIT)
+        )
+
+    @property
+    def suspects_skips(self) -> bool:
+        """Say whether the skips in a row are due for a check, which is at 3, 6, 12 and so on."""
+        thirds, rest = divmod(self.skips_in_a_row, 3)
+        return not rest and thirds.bit_count() == 1
+
+    def clear(self) -> None:
+        """Note that the weights were not at fault for a rise. After a few such checks, its level is the new normal."""
+        level = self.level or 0.0
+        self.cleared, self.steps_since_check = self.cleared + 1, 0
+        self.highest_cleared = level if self.highest_cleared is None else max(level, self.highest_cleared)
+        if self.cleared % _CLEARED_TO_ACCEPT == 0:
+            self.best = level
+            if self.first_loss is not None and is_far_above(level, self.first_loss):
+                self.first_losses = [level] * _FIRST_LOSSES
+
+    def comes_back_alike(self, rise: Rise) -> bool:
+        """Note a confirmed rise. Say whether it keeps coming back soon and as high, at ever lower rates."""
+        last = self.rises[-1] if self.rises else None
+        is_alike = (
+            last is not None
+            and abs(rise.loss - last.loss) <= (_ALIKE - 1) * min(abs(rise.loss), abs(last.loss))
+            and rise.step - last.step <= 4 * last.took + 8 * WINDOW
+            and rise.rate * _SAME_RATE < last.rate
+        )
+        self.rises = [*self.rises, rise] if is_alike else [rise]
+        return len(self.rises) > _RISES_TO_GIVE_UP
+
+    def rewind(self, best: float | None, highest_norms: dict[int, float]) -> None:
+        """Go back to the levels that the run had at a snapshot."""
+        self.norms = {number: Norms(highest_level=level) for number, level in highest_norms.items()}
+        self.window, self.best, self.skips_in_a_row = [], best, 0
+        self.cleared, self.highest_cleared = 0, None
 
     def to_dict(self) -> dict[str, Any]:
-        return {
-            "norms": [[optimizer, list(norms)] for optimizer, norms in self.norms.items()],
-            "first_losses": list(self.first_losses),
-            "levels": [asdict(level) for level in self.levels],
-            "window": list(self.window),
-            "steps_in_window": self.steps_in_window,
-            "too_high": list(self.too_high),
-            "skips_in_a_row": self.skips_in_a_row,
-            "tolerated": self.tolerated,
-            "rates": list(self.rates),
-            "on_probation": self.on_probation,
-        }
+        norms = [[key, list(each.recent), list(each.applied), each.highest_level] for key, each in self.norms.items()]
+        lists = {name: list(getattr(self, name)) for name in ("first_losses", "window", "rates")}
+        return vars(self) | lists | {"norms": norms, "rises": [list(rise) for rise in self.rises]}
 
     @classmethod
     def from_dict(cls, state: object) -> "DivergenceDetector":
         saved = Fields(state, "recovery")
-        return cls(
-            norms={pair.count(0): pair.numbers(1) for pair in saved.sections("norms")},
+        detector = cls(
             first_losses=saved.numbers("first_losses"),
-            levels=[
-                Level(
-                    each.ticks("step"),
-                    each.number("loss", -math.inf),
-                    each.number("noise"),
-                    each.count("high"),
-                    each.numbers("rates"),
-                )
-                for each in saved.sections("levels")
-            ],
-            window=saved.numbers("window"),
-            steps_in_window=saved.count("steps_in_window"),
-            too_high=list(map(bool, saved.items("too_high"))),
-            skips_in_a_row=saved.count("skips_in_a_row"),
-            tolerated=saved.number("tolerated", -math.inf) if saved.is_set("tolerated") else None,
+            window=saved.numbers("window")[-WINDOW:],
             rates=saved.numbers("rates"),
-            on_probation=saved.of_type("on_probation", bool),
+            skips_in_a_row=saved.count("skips_in_a_row"),
         )
+        if "levels" in saved:  # Release 0.2.0 saved it.
+            detector.norms = {each.count(0): Norms(each.numbers(1)) for each in saved.sections("norms")}
+            detector.best = min((each.number("loss", -math.inf) for each in saved.sections("levels")), default=None)
+            return detector
+        for each in saved.sections("norms"):
+            detector.norms[each.count(0)] = Norms(each.numbers(1), each.numbers(2), each.number(3))
+        for name in ("best", "highest_cleared"):
+            setattr(detector, name, saved.number(name, -math.inf) if saved.is_set(name) else None)
+        detector.cleared, detector.steps_since_check = saved.count("cleared"), saved.count("steps_since_check")
+        detector.rises = [Rise(*(each.number(i, -math.inf) for i in range(4))) for each in saved.sections("rises")]
+        detector.trusts_loss = saved.of_type("trusts_loss", bool)
+        return detector
+
+
+def is_far_above(loss: float, usual: float, times: float = 10) -> bool:
+    return loss > usual + (times - 1) * abs(usual)

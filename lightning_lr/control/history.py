@@ -22,7 +22,9 @@ class History:
     def add(self, event: Event) -> None:
         self.events.append(event)
         if len(self.events) > MAX_EVENTS:
-            del self.events[_FIRST_EVENTS_KEPT]
+            # Skips go first, so that they cannot crowd out what moved the rate.
+            middle = range(_FIRST_EVENTS_KEPT, MAX_EVENTS - _FIRST_EVENTS_KEPT)
+            del self.events[next((i for i in middle if self.events[i]["kind"] == "skip"), _FIRST_EVENTS_KEPT)]
             self.dropped += 1
 
     def sample(self, step: float, position: float, value: float) -> None:
@@ -49,6 +51,10 @@ _SENTENCES = {
         "{reason}: the weights and optimizer state went back to step {to_step:.0f}, and the rate from {before:.4g} "
         "to {after:.4g}"
     ),
+    "cuts_undone": (
+        "the loss had risen alike after each of {rewinds} rewinds, so the rate went back from {before:.4g} to "
+        "{after:.4g}, and the run is no longer judged by its loss"
+    ),
     "group_joined": "group {group} joined with a peak of {peak:.4g}",
     "plan_change": "the plan changed ({changes}); on_change={on_change!r} took the value from {before:.4g} "
     "to {after:.4g}",
@@ -67,6 +73,14 @@ def first_value(values: Iterable[float]) -> float:
     return next(iter(values), 0.0)
 
 
+def where(event: Event) -> str:
+    """Return a sentence on where the fault behind a skip or a rewind was seen, with a space before it."""
+    if "batch_idx" not in event:
+        return ""
+    module = f", first in the module {event['module']!r}: {event['symptom']}" if event["module"] else ""
+    return f" The fault showed in batch {event['batch_idx']} of epoch {event['epoch']} on rank {event['rank']}{module}."
+
+
 def sentence(event: Event) -> str:
     words = dict(event)
     if event["kind"] in ("plateau_cut", "plateau_taken_over"):
@@ -80,4 +94,4 @@ def sentence(event: Event) -> str:
     if event["kind"] == "scale_set":
         words["ramp"] = f", over {event['over']:.0f} steps" if event["over"] else ""
     what = _SENTENCES.get(event["kind"], "there was an event of kind {kind!r}")  # From a later release.
-    return f"At step {event['step']:.0f} (epoch {event['epoch']}), {what.format(**words)}."
+    return f"At step {event['step']:.0f} (epoch {event['epoch']}), {what.format(**words)}.{where(event)}"

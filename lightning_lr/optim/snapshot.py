@@ -1,6 +1,6 @@
-"""Weights, buffers and optimizer state, copied to the host and put back in place."""
+"""Copies weights, buffers and each weight's optimizer state to the host, and puts them back in place."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import torch
@@ -8,91 +8,106 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from lightning_lr.optim.tensors import local, mapped, on_host, overwrite
+
 Snapshot = dict[str, dict[str, Any]]
-"""By a tensor's name: its "value", and its "states" by the optimizer's index. Of a sharded one, this rank's part.
+"""For each tensor's name, its "value" and its "states" by the optimizer's index.
 
-It holds nothing of the parameter groups, so restoring it cannot move a rate.
+Of a sharded tensor it holds this rank's part. It holds nothing of the parameter groups, so it cannot move a rate.
 """
-
-
-def local(tensor: Tensor) -> Tensor:
-    """This rank's part of it. Call without gradients."""
-    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
 def parameters_of(*optimizers: Optimizer) -> list[Tensor]:
     return [parameter for each in optimizers for group in each.param_groups for parameter in group["params"]]
 
 
+def with_inner(optimizers: Sequence[Optimizer]) -> list[Optimizer]:
+    """Return the optimizers and those that they wrap. The first ones keep the state, one for each that was given."""
+    inner = [value for each in optimizers for value in vars(each).values() if isinstance(value, Optimizer)]
+    return list({id(each): each for each in (*map(_own_part, optimizers), *optimizers, *inner)}.values())
+
+
+def is_sharded(module: nn.Module) -> bool:
+    is_fsdp2 = any(hasattr(part, "unshard") for part in module.modules())
+    return is_fsdp2 or any(
+        hasattr(each, "to_local") or hasattr(each, "_fsdp_flattened") for each in module.parameters()
+    )
+
+
 def differs_by_rank(module: nn.Module, optimizers: Sequence[Optimizer]) -> bool:
-    sharded = any(hasattr(parameter, "to_local") for parameter in _tensors(module, optimizers).values())
-    return sharded or any(_own_part(optimizer) is not optimizer for optimizer in optimizers)
+    return is_sharded(module) or any(_own_part(optimizer) is not optimizer for optimizer in optimizers)
 
 
-@torch.no_grad()
-def take(module: nn.Module, optimizers: Sequence[Optimizer]) -> Snapshot:
-    states = [_own_part(optimizer).state for optimizer in optimizers]
-    return {
-        name: on_host({"value": tensor, "states": {i: each[tensor] for i, each in enumerate(states) if tensor in each}})
-        for name, tensor in _tensors(module, optimizers).items()
-    }
-
-
-@torch.no_grad()
-def restore(snapshot: Snapshot, module: nn.Module, optimizers: Sequence[Optimizer]) -> None:
-    """A parameter that had no optimizer state then has none afterwards."""
-    for name, tensor in _tensors(module, optimizers).items():
-        if name not in snapshot:
-            continue
-        value, states = snapshot[name]["value"], snapshot[name]["states"]
-        if local(tensor).shape == value.shape:
-            local(tensor).copy_(value)
-        else:  # A buffer that has grown.
-            tensor.data = value.to(tensor.device, copy=True)
-        for number, optimizer in enumerate(map(_own_part, optimizers)):
-            live = optimizer.state.pop(tensor, None)
-            if number in states:
-                steps_on_device = any(optimizer.defaults.get(key) for key in ("fused", "capturable"))
-                optimizer.state[tensor] = _put_back(states[number], live, tensor, steps_on_device)
-
-
-def on_host(item: Any) -> Any:
-    """A copy that shares no memory with the original."""
-    if isinstance(item, Tensor):
-        return local(item).detach().to("cpu", copy=True)
-    if isinstance(item, dict):
-        return {key: on_host(inner) for key, inner in item.items()}
-    return type(item)(map(on_host, item)) if type(item) in (list, tuple) else item
-
-
-def _put_back(saved: Any, live: Any, parameter: Tensor, steps_on_device: bool) -> Any:
-    if isinstance(saved, dict):
-        live = live if isinstance(live, dict) else {}
-        return {key: _put_back(inner, live.get(key), parameter, steps_on_device) for key, inner in saved.items()}
-    if type(saved) in (list, tuple):
-        return type(saved)(_put_back(inner, None, parameter, steps_on_device) for inner in saved)
-    if not isinstance(saved, Tensor):
-        return saved
-    if not isinstance(live, Tensor) or local(live).shape != saved.shape:
-        if saved.ndim == 0 or saved.is_sparse or saved.shape != local(parameter).shape:
-            return saved.to(parameter.device if saved.ndim or steps_on_device else "cpu", copy=True)
-        live = torch.empty_like(parameter, dtype=saved.dtype)
-    local(live).copy_(saved)
-    return live
-
-
-def _own_part(optimizer: Optimizer) -> Optimizer:
-    """`ZeroRedundancyOptimizer` keeps this rank's state in an inner optimizer."""
-    inner = getattr(optimizer, "optim", None)
-    return inner if isinstance(inner, Optimizer) else optimizer
-
-
-def _tensors(module: nn.Module, optimizers: Sequence[Optimizer]) -> dict[str, Tensor]:
+def named_tensors(module: nn.Module, optimizers: Sequence[Optimizer]) -> dict[str, Tensor]:
+    """Return the module's parameters and buffers, and any other parameters that the optimizers train."""
     for part in module.modules():
         if hasattr(part, "reshard") and hasattr(part, "unshard"):  # FSDP2 keeps whole copies after a validation.
             part.reshard()  # type: ignore[operator]
     named: dict[str, Tensor] = dict(module.named_parameters()) | dict(module.named_buffers())
     known = set(map(id, named.values()))
     held = parameters_of(*optimizers)
-    named |= {f"outside the module/{index}": each for index, each in enumerate(held) if id(each) not in known}
-    return {name: tensor for name, tensor in named.items() if not is_lazy(tensor)}
+    return named | {f"outside the module/{index}": each for index, each in enumerate(held) if id(each) not in known}
+
+
+@torch.no_grad()
+def take(module: nn.Module, optimizers: Sequence[Optimizer], leave_out: Container[str] = ()) -> Snapshot:
+    """Copy the tensors to the host. Those named in `leave_out`, and lazy ones, get no "value"."""
+    states = list({id(each.state): each.state for each in with_inner(optimizers)}.values())
+    taken: Snapshot = {}
+    for name, tensor in named_tensors(module, optimizers).items():
+        taken[name] = {"states": {i: on_host(state[tensor]) for i, state in enumerate(states) if tensor in state}}
+        if name not in leave_out and not is_lazy(tensor) and not tensor.is_meta:
+            taken[name]["value"] = on_host(tensor)
+    return taken
+
+
+@torch.no_grad()
+def restore(snapshot: Snapshot, module: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+    """Put a snapshot back. A parameter that had no optimizer state then has none afterwards."""
+    holders = list({id(each.state): each for each in with_inner(optimizers)}.values())
+    for name, tensor in named_tensors(module, optimizers).items():
+        if name not in snapshot:
+            continue
+        if "value" in snapshot[name]:
+            set_value(module, name, tensor, snapshot[name]["value"])
+        for number, optimizer in enumerate(holders):
+            live = optimizer.state.pop(tensor, None)
+            if number in (states := snapshot[name]["states"]):
+                steps_on_device = any(optimizer.defaults.get(key) for key in ("fused", "capturable"))
+                optimizer.state[tensor] = _put_back_state(states[number], live, tensor, steps_on_device)
+
+
+def set_value(module: nn.Module, name: str, tensor: Tensor, value: Tensor) -> None:
+    """Give a parameter or a buffer a saved value: in place if it fits, and otherwise in new memory."""
+    if is_lazy(tensor):
+        tensor.materialize(value.shape)
+    if overwrite(tensor, value):
+        return
+    if isinstance(tensor, nn.Parameter) or name.startswith("outside the module/"):
+        tensor.data = value.to(tensor.device, copy=True)
+    else:
+        owner, _, own_name = name.rpartition(".")
+        setattr(module.get_submodule(owner), own_name, value.to(tensor.device, copy=True))
+
+
+def _put_back_state(saved: Any, live: Any, parameter: Tensor, steps_on_device: bool) -> Any:
+    if isinstance(saved, dict):
+        live = live if isinstance(live, dict) else {}
+        return {key: _put_back_state(inner, live.get(key), parameter, steps_on_device) for key, inner in saved.items()}
+    if type(saved) in (list, tuple):
+        return type(saved)(_put_back_state(inner, None, parameter, steps_on_device) for inner in saved)
+    if not isinstance(saved, Tensor):
+        return mapped(saved, torch.clone)
+    if isinstance(live, Tensor) and overwrite(live, saved):
+        return live
+    if saved.ndim == 0 or saved.is_sparse or saved.shape != local(parameter).shape:
+        return saved.to(parameter.device if saved.ndim or steps_on_device else "cpu", copy=True)
+    like_parameter = torch.empty_like(parameter, dtype=saved.dtype)  # It is sharded if the parameter is.
+    overwrite(like_parameter, saved)
+    return like_parameter
+
+
+def _own_part(optimizer: Optimizer) -> Optimizer:
+    """Return the inner optimizer in which `ZeroRedundancyOptimizer` keeps this rank's state."""
+    inner = getattr(optimizer, "optim", None)
+    return inner if isinstance(inner, Optimizer) else optimizer

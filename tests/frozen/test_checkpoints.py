@@ -32,6 +32,12 @@ def test_a_checkpoint_resumes(path, expected):
     if path.stem == "closure" and sys.version_info[:2] != (3, 11):
         pytest.skip("a lambda's name depends on its bytecode")
     trainer, updates = cases.train(cases.CHECKPOINTS[path.stem], ckpt=path)
+    if path.stem == "recovered":
+        # 0.2.0 called the optimizer in the six skipped steps, and then halved the rate again for the bad batches.
+        assert flat(updates) == close([2 * each for each in flat(expected["updates"][0][6:])])
+        earlier = [event for event in expected["events"][0] if event[1] <= 20]
+        assert cases.events_of(trainer) == [[*earlier, *(["skip", step] for step in range(21, 27))]]
+        return
     assert flat(updates) == close(flat(expected["updates"]))
     assert cases.events_of(trainer) == expected["events"]
 

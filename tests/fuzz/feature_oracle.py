@@ -56,7 +56,8 @@ class Rule:
         else:
             self.cuts, self.bad = self.cuts / 2, 0
             self.run.met.add("restore_best" if self.restore_best else "cut")
-            self.run.restored = self.best_weights if self.restore_best else self.run.restored
+            if self.restore_best and self.run.restored is None:  # Of two rules that stall together, the first wins.
+                self.run.restored = self.best_weights
 
 
 class Run:
@@ -69,15 +70,19 @@ class Run:
         self.rates = {}  # By step, one for each rule.
         self.weights = []  # Pairs of the weights that a batch found after a cut, and those that it should have found.
         self.met = {"budget"} if self.budget else set()  # The features that have had an effect.
+        self.met |= {"weight averaging"} if case["averaged"] else set()
         self.met |= {"several rules"} if len(self.rules) > 1 else set()
         self.in_batch, self.updated, self.read_at, self.longer, self.restored = False, False, None, None, None
         for name, *arguments in trace:
             getattr(self, name)(*arguments)
 
-    def batch_start(self, first_of_epoch, weights):
+    def forward(self, weights):
         if self.restored is not None:
             self.weights.append((weights, self.restored))
-        self.in_batch, self.restored = True, None
+        self.restored = None
+
+    def batch_start(self, first_of_epoch):
+        self.in_batch = True
         if first_of_epoch and self.longer:
             self.replan()
         for rule in self.rules:
@@ -93,12 +98,14 @@ class Run:
             rule.stretch *= value / rule.curve()
         self.met.add("re-plan")
 
-    def update(self, spoiled):
+    def update(self, spoiled, bad):
         self.in_batch, self.updated = False, True
         if spoiled:
             self.met.add("rewind")
             for rule in self.rules:
                 rule.rewinds /= 2
+        elif bad:
+            self.met.add("skip")
         else:
             self.rates[self.step] = [rule.rate() for rule in self.rules]
 

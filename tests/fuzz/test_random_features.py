@@ -10,6 +10,7 @@ import shutil
 import warnings
 from pathlib import Path
 
+import lightning.pytorch
 import pytest
 import torch
 from lightning.pytorch import Callback
@@ -22,6 +23,7 @@ from tests.harness import LIGHTNING, Toy, close, fit, told
 
 pytestmark = pytest.mark.slow
 
+AVERAGING = getattr(lightning.pytorch.callbacks, "WeightAveraging", None)
 HOOKS = [name for name in dir(Callback) if name.startswith(("on_train", "on_validation", "on_before", "on_after"))]
 SAVING_HOOKS = [name for name in HOOKS if name not in ("on_train_start", "on_train_end")]
 if LIGHTNING.release < (2, 5):  # It may drop the batch within which it saved.
@@ -42,9 +44,9 @@ def draw(seed):
             "curve": choose(["Constant", "Linear", "Cosine"]),
             "warmup": choose([0, 0, 2, 3]),
             "patience": choose([None, 0, 1]),
-            "restore_best": maybe() and index == 0,
+            "restore_best": maybe(),
         }
-        for index in range(choose([1, 2]))
+        for _ in range(choose([1, 2]))
     ]
 
     def moments(*counts):
@@ -71,6 +73,9 @@ def draw(seed):
         "asks_first": maybe(),
         "save": (choose(SAVING_HOOKS), choose(range(steps)), choose(["first", "after", "last"])),
         "restart": maybe(),
+        "bad_batches": {step for _, step, _ in moments(0, 1, 3)},
+        "ranked": maybe(),
+        "averaged": maybe() and AVERAGING is not None,
     }
 
 
@@ -82,15 +87,21 @@ class Model(Toy):
     def train_dataloader(self):
         return DataLoader([torch.zeros(size) for size in self.case["sizes"]], batch_size=None)
 
+    def training_step(self, batch, batch_idx):
+        return super().training_step(batch, batch_idx) * (
+            math.nan if self.global_step in self.case["bad_batches"] else 1
+        )
+
     def on_before_optimizer_step(self, optimizer):
-        self.note(("update", spoiled := self.global_step in self.case["spoiled"]))
+        spoiled = self.global_step in self.case["spoiled"]
+        self.note(("update", spoiled, self.global_step in self.case["bad_batches"]))
         if spoiled:
             self.weights[0].data.fill_(math.nan)
 
     def optimizer_step(self, epoch, batch_idx, optimizer, closure):
         step = self.global_step
         super().optimizer_step(epoch, batch_idx, optimizer, closure)
-        if step not in self.case["spoiled"]:
+        if step not in self.case["spoiled"] | self.case["bad_batches"]:
             self.rates[step] = [group["lr"] for group in optimizer.optimizer.used[-1]]
 
 
@@ -130,8 +141,10 @@ class Run:
         if earlier is None:
             saver = in_every_hook(self.save, Checkpoint if place == "last" else Callback)
             callbacks.insert(0 if place == "first" else len(callbacks), saver)
-        callbacks += [lr.DivergenceRecovery()] if case["spoiled"] else []
-        options = case["options"] | {"enable_checkpointing": earlier is None and place == "last"}
+        callbacks += [lr.DivergenceRecovery(rewind_on_loss=False)] if case["spoiled"] | case["bad_batches"] else []
+        callbacks += [Checkpoint()] * case["ranked"]  # It might rank by a score, so a restore waits for it.
+        callbacks[:0] = [AVERAGING()] if case["averaged"] else []
+        options = case["options"] | {"enable_checkpointing": case["ranked"] or (earlier is None and place == "last")}
         if earlier is not None:
             options |= {"ckpt": "saved.ckpt", "max_epochs": earlier.saved["max_epochs"]}
         model = Model(case, self.trace)
@@ -145,7 +158,9 @@ class Run:
     def observe(self, hook, trainer, module, args):
         weights = [weight.tolist() for weight in module.weights]
         if hook == "on_train_batch_start":
-            self.trace.append(("batch_start", args[1] == 0, weights))
+            self.trace.append(("batch_start", args[1] == 0))
+        elif hook == "on_before_backward":
+            self.trace.append(("forward", weights))
         elif hook == "on_train_batch_end":
             self.trace.append(("batch_end", len(args[1])))
         elif hook == "on_validation_end":
@@ -187,6 +202,7 @@ class Run:
     def check(self):
         expected = feature_oracle.Run(self.case, self.trace)
         assert self.rates == {step: close(expected.rates[step]) for step in self.rates}
+        assert [found for found, _ in expected.weights] == [wanted for _, wanted in expected.weights]
         cooled = any(rule.cooldown and expected.clock >= sum(rule.cooldown[1:]) for rule in expected.rules)
         assert cooled or expected.clock >= expected.total
         return expected.met

@@ -2,17 +2,35 @@
 
 import math
 import warnings
+from unittest import mock
 
 import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.plugins import MixedPrecision
-from lightning.pytorch.strategies import ModelParallelStrategy
+from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
 from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel, StateDictType
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from lightning_lr import DivergenceRecovery, Plateau, ScheduleCallback
 from tests.harness import SHARDS_ON_CPU, every_step, fit, on
 from tests.programs.two_ranks import report
+
+
+class FSDPOnCPU(FSDPStrategy):
+    """Lightning refuses its own class without a GPU, and gives FSDP no device but one of those."""
+
+    def _setup_model(self, model):
+        return FullyShardedDataParallel(model, device_id=torch.device("cpu"), **self.kwargs)
+
+
+def whole_state_in_place(module, **_):
+    """FSDP crashes when it is asked to move a state from the CPU to the CPU."""
+    return FullyShardedDataParallel.state_dict_type(module, StateDictType.FULL_STATE_DICT)
+
+
+for package in ("pytorch", "fabric"):
+    mock.patch(f"lightning.{package}.strategies.fsdp._get_full_state_dict_context", whole_state_in_place).start()
 
 
 class Network(LightningModule):
@@ -38,7 +56,10 @@ class Network(LightningModule):
         self.log("val_loss", [1, 0.8, 0.9, 0.95][self.global_step // 2 - 1], batch_size=1)
 
     def configure_gradient_clipping(self, optimizer, **_):
-        nn.utils.clip_grad_norm_(self.parameters(), 1.0)
+        if self.kind == "fsdp":
+            self.trainer.model.clip_grad_norm_(1.0)
+        else:
+            nn.utils.clip_grad_norm_(self.parameters(), 1.0)
 
     def configure_optimizers(self):
         if self.kind == "zero":
@@ -48,35 +69,61 @@ class Network(LightningModule):
 
 def weights(trainer):
     assert all(buffer.isfinite().all() for buffer in trainer.lightning_module.buffers())
+    if isinstance(trainer.strategy, FSDPStrategy):
+        shards = [None] * 2
+        torch.distributed.all_gather_object(shards, [each.tolist() for each in trainer.lightning_module.parameters()])
+        return [first + second for first, second in zip(*shards, strict=True)]
     whole = (getattr(each, "full_tensor", each.clone)() for each in trainer.lightning_module.parameters())
     return [each.tolist() for each in whole]
 
 
 def train(model, *callbacks, **options):
-    strategy = ModelParallelStrategy(2, 1) if model.kind == "fsdp2" else "ddp"
+    strategy = {"fsdp2": lambda: ModelParallelStrategy(2, 1), "fsdp": FSDPOnCPU}.get(model.kind, lambda: "ddp")()
     if model.kind == "scaler":
         options["plugins"] = [MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=64.0))]
     return fit(*callbacks, model=model, devices=2, strategy=strategy, **options)
 
 
+def harm(trainer):
+    """Blows the last layer up at step 74, on all ranks alike. At step 90 only rank 1 gets NaN, in its own part."""
+    if trainer.fit_loop.epoch_loop.batch_idx % 2 == 0:
+        for parameter in trainer.lightning_module.layers[2].parameters():
+            own = getattr(parameter.data, "to_local", lambda each=parameter: each.data)()
+            if trainer.global_step == 74:
+                own.mul_(2.5).add_(1)
+            elif trainer.global_step == 90 and trainer.global_rank == 1:
+                own.fill_(math.nan)
+
+
 def recovering(kind):
-    faults, rule, seen = {10: math.nan, 12: 300} | dict.fromkeys(range(50, 62), math.inf), ScheduleCallback(), {}
-    record = on("on_train_batch_end", lambda trainer: seen.update({trainer.global_step: weights(trainer)}))
-    options = {"batches": 1000, "val": None, "max_steps": 64, "accumulate_grad_batches": 2}
-    trainer = train(Network(kind, faults), rule, DivergenceRecovery(), record, **options)
+    faults, rule, seen = {10: math.nan, 12: 300} | dict.fromkeys(range(50, 57), math.inf), ScheduleCallback(), {}
+    record = on("on_train_batch_end", lambda t: t.global_step in seen or seen.update({t.global_step: weights(t)}))
+    options = {"batches": 1000, "val": None, "max_steps": 92, "accumulate_grad_batches": 2}
+    reductions, reduce = [], torch.distributed.all_reduce
+    count = on("on_train_batch_end", lambda trainer: reductions.append(counted.call_count))
+    with mock.patch("torch.distributed.all_reduce", side_effect=reduce) as counted:
+        recovery = DivergenceRecovery(snapshot_every=16)
+        trainer = train(
+            Network(kind, faults), rule, recovery, record, count, on("on_train_batch_start", harm), **options
+        )
+    rewinds = [event for event in rule.events if event["kind"] == "rewind"]
     result = {
-        "unmoved": [step - 1 for step in range(2, 65) if seen[step] == seen[step - 1]],
-        "back_at": min(step for step in seen if seen[step] == seen[62]),
+        "unmoved": [step - 1 for step in range(2, 74) if seen[step] == seen[step - 1]],
+        "went_back": [seen[event["step"]] == seen[event["to_step"]] for event in rewinds],
+        "blamed": [[event[key] for key in ("batch_idx", "rank", "module")] for event in rule.events[:2]],
+        "last_blamed": [rewinds[-1][key] for key in ("rank", "module")],
+        "reductions": reductions[61] - reductions[41],
         "rate": trainer.optimizers[0].param_groups[0]["lr"],
-        "weights": seen[64],
+        "weights": seen[92],
     }
     report(f"recovering_{kind}", trainer.global_rank, result)
 
 
 def giving_up():
-    model = Network("ddp", dict.fromkeys(range(100), math.nan))
+    model = Network("ddp")
+    spoil = on("on_train_batch_start", lambda trainer: model.global_rank and model.layers[0].bias.data.fill_(math.nan))
     try:
-        train(model, ScheduleCallback(), DivergenceRecovery(max_rewinds=1), batches=1000, val=None, max_steps=100)
+        train(model, ScheduleCallback(), DivergenceRecovery(max_rewinds=1), spoil, batches=1000, val=None, max_steps=9)
     except RuntimeError as error:
         report("giving_up", model.global_rank, str(error))
 
@@ -94,7 +141,7 @@ def restoring(kind):
 
 if __name__ == "__main__":
     warnings.filterwarnings("error", "lightning_lr")
-    sharded = ["fsdp2"] * SHARDS_ON_CPU
+    sharded = ["fsdp2", "fsdp"] * SHARDS_ON_CPU
     for kind in ("ddp", "scaler", *sharded):
         recovering(kind)
     giving_up()

@@ -16,6 +16,7 @@ from tests.programs.two_ranks import five, plan
 pytestmark = [pytest.mark.xdist_group("devices"), pytest.mark.slow]
 sharding = pytest.mark.skipif(not SHARDS_ON_CPU, reason="this torch has no FSDP2 on CPU")
 
+SHARDED = [pytest.param(kind, marks=sharding) for kind in ("fsdp2", "fsdp")]
 COSINE = [0, 0.5, *((1 + math.cos(math.pi * t / 14)) / 2 for t in range(14))]
 WITH_CUTS = [rate * 0.5 ** max(step // 4 - 1, 0) for step, rate in enumerate(COSINE)]
 
@@ -163,22 +164,31 @@ def recovering(tmp_path_factory):
     return launched(tmp_path_factory.mktemp("recovering"), program="two_ranks_recovering.py")
 
 
-@pytest.mark.parametrize("kind", ["ddp", "scaler", pytest.param("fsdp2", marks=sharding)])
+@pytest.mark.parametrize("kind", ["ddp", "scaler", *SHARDED])
 def test_a_fault_on_one_rank_is_skipped_and_rewound_on_all(recovering, kind):
     result = recovering(f"recovering_{kind}")
-    assert (result["unmoved"], result["back_at"], result["rate"]) == ([10, 12, *range(50, 61)], 32, 0.005)
+    assert (result["unmoved"], result["went_back"], result["rate"]) == ([10, 12, *range(50, 57)], [True] * 2, 0.0025)
+    assert result["blamed"][0] == [20, 1, "layers.0"]
+    assert result["blamed"][1] in ([24, 1, "layers.0"], [25, 1, "layers.0"])
+    assert result["last_blamed"] == [1, "layers.2"]
+
+
+def test_a_healthy_step_adds_one_all_reduce(recovering):
+    assert recovering("recovering_ddp")["reductions"] == 10
 
 
 def test_all_ranks_give_up_together(recovering):
     assert "max_rewinds=1 is used up" in recovering("giving_up")
 
 
-@pytest.mark.parametrize("kind", ["ddp", "zero", pytest.param("fsdp2", marks=sharding)])
+@pytest.mark.parametrize("kind", ["ddp", "zero", *SHARDED])
 def test_restore_best_fresh_and_resumed(recovering, kind):
     result = recovering(f"restoring_{kind}")
     assert result["end"] == result["fresh"]["4"] != result["fresh"]["8"]
-    assert result["resumed"] == {step: result["fresh"][step] for step in "678"}
-    after_the_cut = [torch.tensor(each["fresh"]["8"][0]) for each in (result, recovering("restoring_ddp"))]
+    # On a CPU, FSDPStrategy's own resume is not exact. The restore after step 6 must still be.
+    steps = "78" if kind == "fsdp" else "678"
+    assert [result["resumed"][step] for step in steps] == [result["fresh"][step] for step in steps]
+    after_the_cut = [torch.tensor(each["fresh"]["8"][0]).flatten() for each in (result, recovering("restoring_ddp"))]
     assert torch.allclose(*after_the_cut, atol=1e-6)
 
 

@@ -9,7 +9,7 @@ from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy
 
 from lightning_lr import DivergenceRecovery, Linear, Plateau, ScheduleCallback, ScheduledLR, param_groups
 from tests.harness import Toy, close, every_step, fit, on, within
-from tests.trainer.recovery.test_recovery import Network
+from tests.trainer.recovery.runs import Network, spoil
 
 pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("gpu")]
 
@@ -146,13 +146,12 @@ def test_param_groups_keeps_the_weight_decay(strategy):
 )
 def test_recovery_skips_and_rewinds(options, fused, fault):
     seen, rule = {}, ScheduleCallback()
-    model = Network({30: fault} | dict.fromkeys(range(50, 62), math.nan), fused=fused)
+    model = Network({30: fault}, fused=fused)
     record = on(
         "on_train_batch_end", lambda trainer: seen.setdefault(trainer.global_step, weights_and_moments(trainer))
     )
-    trainer = fit(
-        rule, DivergenceRecovery(), record, model=model, batches=100, val=None, max_steps=63, **GPU, **options()
-    )
+    callbacks = rule, DivergenceRecovery(), spoil(61), record
+    trainer = fit(*callbacks, model=model, batches=100, val=None, max_steps=63, **GPU, **options())
     (rewind,) = [event for event in rule.events if event["kind"] == "rewind"]
     assert seen[29] != seen[30] == seen[31] != seen[32]
     assert seen[62] == seen[rewind["to_step"]] != seen[63]

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import lightning
 import torch
@@ -17,6 +17,7 @@ REQUIRED = {
         "_accelerator_connector._layer_sync",
         "_accelerator_connector.use_distributed_sampler",
         "_checkpoint_connector._loaded_checkpoint",
+        "_checkpoint_connector.dump_checkpoint",
         "_logger_connector._callback_metrics",
         "_logger_connector._progress_bar_metrics",
         "_logger_connector._first_loop_iter",
@@ -27,6 +28,8 @@ REQUIRED = {
         "fit_loop.epoch_loop._results",
         "fit_loop.epoch_loop._should_accumulate",
         "fit_loop.epoch_loop._should_check_val_fx",
+        "fit_loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step.total.completed",
+        "fit_loop.epoch_loop.manual_optimization.optim_step_progress.total.completed",
         "fit_loop.epoch_loop.batch_progress.total.processed",
         "fit_loop.epoch_loop.val_loop._data_source",
         "fit_loop.epoch_loop.val_loop._results",
@@ -47,31 +50,38 @@ REQUIRED = {
         "_save_topk_checkpoint",
         "_save_last_checkpoint",
     ),
-    "StochasticWeightAveraging": ("_max_epochs",),
+    "StochasticWeightAveraging": ("_average_model", "_max_epochs"),
+    "WeightAveraging": ("_average_model",),
 }
 
 # The private attributes of other libraries, each with a module in which a test looks it up.
 OF_OTHER_LIBRARIES = {
-    **dict.fromkeys(["_foreach_add_", "_foreach_mul", "_foreach_norm", "_foreach_zero_"], "torch"),
+    **dict.fromkeys(["_foreach_add_", "_foreach_norm", "_foreach_zero_"], "torch"),
     **dict.fromkeys(["_optimizer_load_state_dict_pre_hooks", "_optimizer_step_post_hooks"], "torch.optim.optimizer"),
-    **dict.fromkeys(["_params", "_shapes"], "torch.distributed.fsdp._flat_param"),
+    **dict.fromkeys(["_local_shard", "_params", "_shapes"], "torch.distributed.fsdp._flat_param"),
+    "_buffers": "torch.nn.modules.module",
+    "_flatten_dense_tensors": "torch._utils",
     "_fsdp_flattened": "torch.distributed.fsdp._common_utils",
     "_flat_param": "torch.distributed.fsdp.fully_sharded_data_parallel",
+    "_handle": "torch.distributed.fsdp._common_utils",
     "_get_default_store": "torch.distributed.distributed_c10d",
     "_iterator": "torch.utils.data.dataloader",
     "_option_string_actions": "argparse",
     "_orig_mod": "torch._dynamo.eval_frame",
     "_reduce_lr": "torch.optim.lr_scheduler",
     "_step_supports_amp_scaling": "torch.amp.grad_scaler",
+    "_utils": "torch",
     "_version": "torch.autograd.grad_mode",
 }
 
 
+def _classes_of_lightning(part: object) -> list[type]:
+    return [cls for cls in type(part).__mro__ if cls.__module__.startswith(("lightning.", "pytorch_lightning."))]
+
+
 def probe(*parts: object) -> None:
     for part in parts:
-        lightnings = [
-            cls for cls in type(part).__mro__ if cls.__module__.startswith(("lightning.", "pytorch_lightning."))
-        ]
+        lightnings = _classes_of_lightning(part)
         for name, path in ((cls.__name__, path) for cls in lightnings for path in REQUIRED.get(cls.__name__, ())):
             try:
                 operator.attrgetter(path)(part)
@@ -113,33 +123,113 @@ def stop_listening(trainer: Trainer) -> None:
     connector.__class__ = getattr(connector, "listens_for", type(connector))
 
 
-def ask_before_clipping(trainer: Trainer, allows: Callable[[Optimizer], bool]) -> None:
-    """Lightning has no hook after all `on_before_optimizer_step` hooks, and none that can keep it from clipping."""
-    stop_asking(trainer)
-    base: Any = type(trainer.precision_plugin)
+class SkipUpdate(Exception):
+    """Leaves the optimizer's step before it has changed anything. `StepListener.before_clipping` may raise it."""
 
-    class Asking(base):  # type: ignore[misc]
-        asks_for = base
+
+class StepListener(Protocol):
+    """Takes the moments of a step for which Lightning has no hook."""
+
+    def before_training_step(self) -> None: ...
+    def before_clipping(self, optimizer: Optimizer) -> bool: ...
+    def before_checkpoint(self) -> None: ...
+
+
+def listen_to_steps(trainer: Trainer, listener: StepListener) -> None:
+    """Call a listener after all hooks that come before `training_step` or an update, and before each checkpoint."""
+    stop_listening_to_steps(trainer)
+    plugin: Any = type(trainer.precision_plugin)
+    connector: Any = type(trainer._checkpoint_connector)
+
+    class Plugin(plugin):  # type: ignore[misc]
+        listens_for = plugin
+
+        def train_step_context(self) -> Any:
+            listener.before_training_step()
+            return super().train_step_context()
 
         def _clip_gradients(self, model: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
-            if allows(optimizer):
+            if listener.before_clipping(optimizer):
                 super()._clip_gradients(model, optimizer, *args, **kwargs)
 
+        def optimizer_step(self, *args: Any, **kwargs: Any) -> Any:
+            try:
+                return super().optimizer_step(*args, **kwargs)
+            except SkipUpdate:
+                if (scaler := gradient_scaler(trainer)) is not None:  # It must forget that it has unscaled.
+                    scaler.update(float(scaler.scale(torch.ones((), device=trainer.strategy.root_device))))
+                return None
+
         def __reduce__(self) -> tuple[Any, ...]:
-            return object.__new__, (base,), vars(self)
+            return object.__new__, (plugin,), vars(self)
 
-    Asking.__qualname__ = base.__qualname__  # The key of its state in a checkpoint.
-    trainer.precision_plugin.__class__ = Asking
+    class Connector(connector):  # type: ignore[misc]
+        listens_for = connector
+
+        def dump_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
+            listener.before_checkpoint()
+            return super().dump_checkpoint(*args, **kwargs)
+
+        def __reduce__(self) -> tuple[Any, ...]:
+            return object.__new__, (connector,), vars(self)
+
+    Plugin.__qualname__ = plugin.__qualname__  # The key of its state in a checkpoint.
+    trainer.precision_plugin.__class__, trainer._checkpoint_connector.__class__ = Plugin, Connector
 
 
-def stop_asking(trainer: Trainer) -> None:
-    plugin = trainer.precision_plugin
-    plugin.__class__ = getattr(plugin, "asks_for", type(plugin))
+def stop_listening_to_steps(trainer: Trainer) -> None:
+    parts: list[Any] = [trainer.precision_plugin, trainer._checkpoint_connector]
+    for part in parts:
+        part.__class__ = getattr(part, "listens_for", type(part))
+
+
+def free_gathered_weights(trainer: Trainer) -> None:
+    """Make FSDP gather the weights anew. After a validation it keeps a whole copy, which it would use again."""
+    for module in trainer.model.modules() if trainer.model is not None else ():
+        if hasattr(module, "_flat_param") and (handle := vars(module).get("_handle")) is not None:
+            if hasattr(handle.flat_param, "_local_shard"):  # It has run at least once.
+                handle.reshard(handle.uses_sharded_strategy)
+
+
+def set_global_step(trainer: Trainer, step: int) -> None:
+    loop = trainer.fit_loop.epoch_loop
+    if trainer.lightning_module.automatic_optimization:
+        loop.automatic_optimization.optim_progress.optimizer.step.total.completed = step
+    else:
+        loop.manual_optimization.optim_step_progress.total.completed = step
 
 
 def unscales_by_itself(optimizer: Optimizer) -> bool:
     """Say whether this is a fused optimizer, whose gradients keep the scaler's factor until its step."""
     return bool(getattr(optimizer, "_step_supports_amp_scaling", False))
+
+
+def gradient_scaler(trainer: Trainer) -> Any:
+    """Return the gradient scaler of 16-bit training, or None if there is none or it is disabled."""
+    scaler = getattr(trainer.precision_plugin, "scaler", None)
+    return scaler if scaler is not None and scaler.is_enabled() else None
+
+
+def state_of_average(callback: Callback) -> list[str] | None:
+    """Return the attributes in which one of Lightning's callbacks keeps a weight average, or None for any other."""
+    names = {cls.__name__ for cls in _classes_of_lightning(callback)}
+    if "StochasticWeightAveraging" in names:
+        return ["_average_model", "n_averaged"]
+    return ["_average_model"] if "WeightAveraging" in names else None
+
+
+def empty_average(callback: Any) -> Any:
+    """Return the average model of one of Lightning's callbacks, if it has not averaged any weights yet."""
+    if state_of_average(callback) is None or (average := callback._average_model) is None:
+        return None
+    if hasattr(callback, "n_averaged"):
+        return None if callback.n_averaged else average
+    return None if average.n_averaged else average.module
+
+
+def logged_by_validation(trainer: Trainer, key: str) -> bool:
+    name, results = key.partition("/dataloader_idx_")[0], trainer.fit_loop.epoch_loop.val_loop._results.values()
+    return any(name in (each.meta.name, f"{each.meta.name}_epoch") for each in results)
 
 
 def may_be_updating(trainer: Trainer) -> bool:
@@ -229,12 +319,12 @@ def last_saved_step(model_checkpoint: Any) -> int:
     return int(model_checkpoint._last_global_step_saved)
 
 
-def save_as_final(model_checkpoint: Any, trainer: Trainer, path: str | None) -> None:
+def save_as_final(model_checkpoint: Any, trainer: Trainer, path: str | None, *, ranks_it: bool) -> None:
     """Let it save this step as its last, and as its best if it is. `path` is a checkpoint of this step, if any."""
     candidates = model_checkpoint._monitor_candidates(trainer)
     if path is not None:
         vars(model_checkpoint)["_last_checkpoint_saved"] = path  # What `save_last="link"` points at.
-    if model_checkpoint.monitor in candidates or (model_checkpoint.monitor is None and path is None):
+    if ranks_it and (model_checkpoint.monitor in candidates or (model_checkpoint.monitor is None and path is None)):
         model_checkpoint._save_topk_checkpoint(trainer, candidates)
     model_checkpoint._save_last_checkpoint(trainer, candidates)
 

@@ -12,6 +12,7 @@ from lightning.pytorch.callbacks import (
     Checkpoint,
     EarlyStopping,
     LearningRateMonitor,
+    ModelCheckpoint,
     ProgressBar,
     StochasticWeightAveraging,
     Timer,
@@ -80,14 +81,32 @@ def find_swa(trainer: Trainer) -> StochasticWeightAveraging | None:
 
 
 def place(trainer: Trainer, callback: Callback) -> None:
-    """Put a callback ahead of those that read its values, restore groups or save its state."""
+    """Put a callback ahead of those that read its values, restore groups, save its state or average the weights."""
     present = callbacks_of(trainer)
-    later = (LearningRateMonitor, BaseFinetuning, EarlyStopping, Checkpoint)
-    index = next(
-        (i for i, c in enumerate(present) if c is callback or any(is_a(c, cls) for cls in later)), len(present)
-    )
+    index = next((i for i, other in enumerate(present) if other is callback or _comes_later(other)), len(present))
     others = [other for other in present if other is not callback]
     set_callbacks(trainer, [*others[:index], callback, *others[index:]])
+
+
+def _comes_later(callback: Callback) -> bool:
+    if any(is_a(callback, cls) for cls in (LearningRateMonitor, BaseFinetuning, EarlyStopping, Checkpoint)):
+        return True
+    # An average replaces the weights in `on_train_end`. SWA must first have the chance to take the rate over.
+    return bool(declared_state(callback)) and not is_a(callback, StochasticWeightAveraging)
+
+
+def declared_state(callback: Callback) -> Any:
+    """Return the names of the attributes in which a callback keeps training state, or None if it has not said."""
+    return getattr(callback, "training_state", internals.state_of_average(callback))
+
+
+def ranks_checkpoints(trainer: Trainer) -> bool:
+    """Say whether a callback may keep checkpoints by a score. Of a class that is not Lightning's, we cannot know."""
+    return any(not is_a(saver, ModelCheckpoint) or is_ranked(saver) for saver in find_all(trainer, Checkpoint))
+
+
+def is_ranked(saver: ModelCheckpoint) -> bool:
+    return saver.monitor not in (None, "step", "epoch")
 
 
 def remove(trainer: Trainer, callback: Callback) -> None:

@@ -2,11 +2,14 @@
 
 import time
 import uuid
+from typing import TypeVar
 
 import torch
 from lightning.pytorch import Trainer
 
 from lightning_lr.trainer.adapters import internals
+
+T = TypeVar("T")
 
 POLL_EVERY = 10  # Batches.
 _WAIT_FOR_RANKS = 3.0  # Seconds.
@@ -18,6 +21,14 @@ def sums(trainer: Trainer, own: list[float]) -> list[float]:
         return own
     tensor = torch.tensor(own, dtype=torch.float64, device=trainer.strategy.root_device)
     return list(trainer.strategy.reduce(tensor, reduce_op="sum").tolist())
+
+
+def gather(trainer: Trainer, own: T) -> list[T]:
+    """Return each rank's object, on every rank. This is a collective call."""
+    everyone = [own] * trainer.world_size
+    if trainer.world_size > 1:
+        torch.distributed.all_gather_object(everyone, own)
+    return everyone
 
 
 class Meeting:

@@ -21,6 +21,7 @@ from lightning_lr.trainer.plateau.handler import PlateauHandler
 from lightning_lr.trainer.plateau.monitor import Monitor
 from lightning_lr.trainer.requests import cooldowns
 from lightning_lr.trainer.requests.steering import Steering
+from lightning_lr.trainer.state.training_state import TrainingState
 
 
 class ActiveRule:
@@ -33,6 +34,7 @@ class ActiveRule:
         tracker: LoopTracker,
         run_length: RunLength,
         best_weights: BestWeights,
+        state: TrainingState,
         warn: Warner,
     ) -> None:
         self._trainer, self._tracker, self._run_length, self._warn = trainer, tracker, run_length, warn
@@ -50,7 +52,9 @@ class ActiveRule:
             remembered = loop.monitor if same_metric else replace(loop.monitor, seen=False, reading=None)
             self.monitor = Monitor(trainer, plateau, tracker, remembered, self._on_metric, warn)
             cools = self.rule.cools_on("plateau")
-            self._plateau = PlateauHandler(trainer, self.controller, plateau, best_weights, cools, warn)
+            self._plateau = PlateauHandler(
+                trainer, self.claim.key, self.controller, plateau, best_weights, state, cools, warn
+            )
         self.batches_counted = tracker.position.batches
         self.last_used: list[float] = []
         self._last_moving_epoch = progress.epoch if loop.epoch_batches else None
@@ -65,8 +69,9 @@ class ActiveRule:
 
     def start(self) -> None:
         controller, binding, step = self.controller, self.engine.binding, self.controller.progress.step
-        if self.monitor is not None and controller.cooling is None:
-            self.monitor.check_source()
+        if self.monitor is not None:
+            if controller.cooling is None:
+                self.monitor.check_source()
             self._plateau.start()
         self.guard.write()
         parts = (
@@ -185,18 +190,29 @@ class ActiveRule:
     def _on_metric(self, metric: float) -> None:
         if self.guard.handed_to_swa:
             return
-        decision = self._plateau.handle(metric)
+        decision = self._plateau.handle(metric, self._tracker.position.batches)
         if decision.cooldown_reason is not None and self.trigger is not None:
             self.trigger.begin(self.controller, self.controller.progress, decision.cooldown_reason)
         if decision.stalled:
             self.guard.write_ahead()
         self._stop_if_ended()
 
+    def note_abandoned_loss(self) -> None:
+        """Note that recovery has dropped a step whose loss is finite, and may lie in a mean over the epoch."""
+        if self.monitor is not None:
+            self._plateau.saw_abandoned_loss = True
+
     def rewind(self, factor: float, **details: Any) -> Event:
         """Lower the rate for a rewind. While `StochasticWeightAveraging` sets the rate, it stays as it is."""
         if self.guard.handed_to_swa:
             return self.controller.rewind(1.0, first_value(self.engine.binding.read()), **details)
         event = self.controller.rewind(factor, first_value(self.controller.values()), **details)
+        self.guard.write_ahead()
+        return event
+
+    def undo_cuts(self, factor: float, **details: Any) -> Event:
+        """Give back the factor of rewinds that cured nothing."""
+        event = self.controller.undo_cuts(factor, **details)
         self.guard.write_ahead()
         return event
 

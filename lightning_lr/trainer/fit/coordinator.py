@@ -19,6 +19,7 @@ from lightning_lr.trainer.fit.fit import Fit
 from lightning_lr.trainer.fit.hyperparameters import PlanInTensorBoard
 from lightning_lr.trainer.messages import Warner, announce
 from lightning_lr.trainer.plateau.best_weights import BestWeights
+from lightning_lr.trainer.state.trials import in_trial
 from lightning_lr.trainer.workarounds import finished_epoch, late_groups, repeated_batch
 
 _ON_THE_TRAINER = "_lightning_lr"
@@ -125,6 +126,8 @@ class Coordinator:
         """Pass a user's request on to a rule. Return False if no fit is running."""
         if self._trainer is None or self.claim_of(callback) is None:
             return False
+        if in_trial(self._trainer):  # A replay must leave no trace.
+            return True
         if self.fit is None:  # The hook that asks comes before ours.
             self._early_requests.append((callback, ask))
         else:
@@ -202,4 +205,4 @@ class Coordinator:
         place = saved.setdefault(checkpoint.HELPER_KEY, {}) if from_helper else saved["callbacks"]
         place[claim.key] = self.state_of(callback, on_all_ranks=on_all_ranks)
         if claim.rule.plateau is not None and claim.rule.plateau.restore_best:
-            self._best_weights.save(trainer, claim.rule.plateau.monitor, saved)
+            self._best_weights.save(trainer, claim.key, saved)

@@ -22,6 +22,7 @@ from lightning_lr.trainer.fit.tracker import EpochEnd, LoopTracker, Phase, Posit
 from lightning_lr.trainer.messages import Warner
 from lightning_lr.trainer.plateau.best_weights import BestWeights
 from lightning_lr.trainer.requests.cooldowns import CLOCK_SLACK
+from lightning_lr.trainer.state.training_state import TrainingState
 from lightning_lr.trainer.workarounds import epoch_counters, late_groups, lost_validation, skipped_epoch_start
 
 _CHECK_GROUPS_EVERY = 50  # Batches.
@@ -43,6 +44,8 @@ class Fit:
         warn: Warner,
     ) -> None:
         self._trainer, self._launch, self._warn = trainer, launch, warn
+        self.best_weights, self.training_state = best_weights, TrainingState(trainer, warn)
+        self._restored_at: int | None = None  # The count of batches when the best weights last came back.
         found = [self._state_to_continue(claim, states) for claim in launch.claims]
         self._saved = saved = next(filter(None, found), None)
         self._earlier_late = {group.place for group in saved.loop.late_groups} if saved else set()
@@ -59,7 +62,9 @@ class Fit:
         for claim, own in zip(launch.claims, found, strict=True):
             progress = self.tracker.position.progress
             resumed = resume_rule(trainer, claim, self.run_length, progress, own, late, self._given_up, warn)
-            self.rules.append(ActiveRule(trainer, resumed, self.tracker, self.run_length, best_weights, warn))
+            self.rules.append(
+                ActiveRule(trainer, resumed, self.tracker, self.run_length, best_weights, self.training_state, warn)
+            )
             diagnostics.check_plan(self.rules[-1], warn)
         self._meters = [rule.meter for rule in self.rules if rule.meter is not None]
         self._frozen = diagnostics.FrozenParameters(trainer, warn)
@@ -105,6 +110,15 @@ class Fit:
             self._compare_epoch_with_plan(saved.loop.ahead_at, EpochEnd.LAST_BATCH)
         monitors = [rule.monitor for rule in self.rules if rule.monitor and not rule.controller.ignores_readings()]
         lost_validation.run_it(trainer, monitors)
+        self._restore_best(may_wait=not any(rule.ending for rule in self.rules))
+
+    def _restore_best(self, *, may_wait: bool = False) -> None:
+        """Put the best weights back if a rule has asked. A checkpoint that is ranked by a score must be saved first."""
+        if may_wait and other_callbacks.ranks_checkpoints(self._trainer):
+            return
+        keys = [rule.claim.key for rule in self.rules]
+        if self.best_weights.restore_if_due(self._trainer, self.training_state, keys) and not may_wait:
+            self._restored_at = self.tracker.position.batches
 
     @property
     def resumes_between_epochs(self) -> bool:
@@ -130,6 +144,7 @@ class Fit:
         if after_other_hooks:
             for rule in self.rules:
                 rule.sync_before_batch()
+            self._restore_best()
         if self._trainer.should_stop:
             diagnostics.check_overrun(self._trainer, self.rules, self._warn)
         self._compare_batch_with_plan()
@@ -170,6 +185,7 @@ class Fit:
             self.log.show()
 
     def before_update(self) -> None:
+        self.training_state.before_update()
         for rule in self.rules:
             if rule.engine.binding.has_new_groups():
                 self._join(rule)
@@ -204,6 +220,7 @@ class Fit:
     def on_validation(self) -> None:
         for rule in self.rules:
             rule.after_validation()
+        self._restore_best(may_wait=True)
         self._protect_cooldowns()
 
     def _protect_cooldowns(self) -> None:
@@ -214,6 +231,7 @@ class Fit:
         self.tracker.epoch_start()
         for rule in self.rules:
             rule.read_pending_metric()
+        self._restore_best()
 
     def after_epoch(self) -> None:
         self.tracker.epoch_end(internals.batches_processed(self._trainer), self._is_stopped())
@@ -228,6 +246,7 @@ class Fit:
         """
         for rule in self.rules:
             rule.read_pending_metric(last_chance=False)
+        self._restore_best(may_wait=True)
         self._protect_cooldowns()
         if not self.tracker.has_seen_a_batch and not self.tracker.position.epoch_batches:
             self._mend_epoch_count()
@@ -235,11 +254,13 @@ class Fit:
     def finish(self) -> None:
         for rule in self.rules:
             rule.read_pending_metric()
+        self._restore_best()
         if self.tracker.has_seen_a_batch:
             for rule in self.rules:
                 rule.follow_deadline(CLOCK_SLACK)
             if ending := next((rule.ending for rule in self.rules if rule.ending), None):
-                final_checkpoint.conclude(self._trainer, self.tracker.position, ending)
+                position = self.tracker.position
+                final_checkpoint.conclude(self._trainer, position, ending, self._restored_at == position.batches)
             self._check_groups()
             diagnostics.check_end_of_fit(self.rules, self._warn)
 

@@ -1,5 +1,6 @@
-"""`DivergenceRecovery`: its options. It forwards Lightning's hooks to the runner of the fit."""
+"""`DivergenceRecovery` holds its options, and forwards Lightning's hooks to the runner of the fit."""
 
+from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
@@ -19,21 +20,27 @@ from lightning_lr.trainer.recovery.runner import RecoveryOptions, RecoveryRunner
 
 
 class DivergenceRecovery(EitherCallback):
-    """Skips updates with a bad gradient, and goes back to healthy weights at a lower rate when the loss blows up.
+    """Skips updates with a bad gradient, and goes back to healthy weights at a lower rate when the weights blow up.
 
-    It works beside any rule on the rate: a `ScheduleCallback`, the mixin, the helper or the flags.
+    A rise of the loss alone changes nothing. The callback first runs the present and the saved weights on the same
+    batches, and rewinds only if the present ones are much worse. It works beside any rule on the rate: a
+    `ScheduleCallback`, the mixin, the helper or the flags.
 
     Args:
         factor: What each rewind multiplies the rate by, for the rest of the run.
-        max_rewinds: Number of rewinds to allow. The next divergence stops the run with a RuntimeError.
-        skip_outliers: Also skip an update whose gradient is finite, but far larger than the recent ones.
-        snapshot_every: The steps between copies of the weights and optimizer state, rounded up to a multiple of 16.
-            By default 1% of the run and at most 1,000, or 200 in a run of unknown length.
+        max_rewinds: Number of rewinds to allow. The next blow-up stops the run with a RuntimeError. If the loss has
+            only risen, the run goes on with a warning.
+        skip_outliers: Also skip an update whose gradient is finite, but far larger than any that is usual in this run.
+        snapshot_every: The steps between copies of the training state, rounded up to a multiple of 16. By default 1%
+            of the run and at most 1,000, or 200 in a run of unknown length, and fewer early in the run.
+        rewind_on_loss: Whether a confirmed rise of the loss brings a rewind. By default it does under automatic
+            optimization, and not under manual. Weights that are not finite are always rewound.
+        save_bad_steps: A folder into which the first few bad batches are written, with their random state.
 
     Raises:
         ValueError: If an argument is not valid. At the start of a fit, if there is no rule on the rate, or the
             strategy or optimizer is not supported.
-        RuntimeError: During a fit, if it diverges again after `max_rewinds`.
+        RuntimeError: During a fit, if it blows up again after `max_rewinds`, or 500 batches in a row are bad.
 
     Example:
         >>> from lightning import Trainer
@@ -53,12 +60,20 @@ class DivergenceRecovery(EitherCallback):
         max_rewinds: int = 8,
         skip_outliers: bool = True,
         snapshot_every: int | None = None,
+        rewind_on_loss: bool | None = None,
+        save_bad_steps: str | Path | None = None,
     ) -> None:
+        if save_bad_steps is not None and not (isinstance(save_bad_steps, str | Path) and str(save_bad_steps).strip()):
+            raise ValueError(
+                f'save_bad_steps={checks.brief(save_bad_steps)} is not valid: give a folder, such as "bad_steps".'
+            )
         self._options = RecoveryOptions(
             checks.number("factor", factor, above=0, at_most=1),
             checks.whole_number("max_rewinds", max_rewinds),
             checks.flag("skip_outliers", skip_outliers),
             None if snapshot_every is None else checks.whole_number("snapshot_every", snapshot_every, at_least=1),
+            None if rewind_on_loss is None else checks.flag("rewind_on_loss", rewind_on_loss),
+            None if save_bad_steps is None else str(save_bad_steps),
         )
         self._detector = DivergenceDetector()
         self._runner: RecoveryRunner | None = None
@@ -82,7 +97,7 @@ class DivergenceRecovery(EitherCallback):
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        """Goes first among the callbacks, so that none can save weights that it has not checked."""
+        """Go first among the callbacks, so that a rewind is done before the others see the end of a batch."""
         if stage == "fit":
             other_callbacks.refuse_hidden_state(trainer, "DivergenceRecovery")
             others = [other for other in other_callbacks.callbacks_of(trainer) if other is not self]
@@ -99,10 +114,10 @@ class DivergenceRecovery(EitherCallback):
             raise ValueError(
                 "DivergenceRecovery cannot skip a step of LBFGS, which moves many times in one: leave it out."
             )
-        if not pl_module.automatic_optimization:
+        if not pl_module.automatic_optimization and self._options.rewind_on_loss is None:
             say(
-                "DivergenceRecovery watches the loss that training_step returns. If that is None, it only skips bad "
-                "gradients, and rewinds when skips do not end."
+                "Under manual optimization, DivergenceRecovery skips bad gradients and rewinds weights that are not "
+                "finite. With rewind_on_loss=True, it also watches the loss that training_step returns."
             )
         if trainer.global_step == 0:
             self._detector = DivergenceDetector()
@@ -112,8 +127,8 @@ class DivergenceRecovery(EitherCallback):
         fit = Coordinator.of(trainer).current_fit(specs_in(trainer)[0][0])
         if self._runner is None or self._runner.fit is not fit:
             self._runner = RecoveryRunner(trainer, fit, self._options, self._detector)
-            internals.ask_before_clipping(trainer, self._runner.allows)
-        self._runner.before_batch()
+            internals.listen_to_steps(trainer, self._runner)
+        self._runner.before_batch(batch, batch_idx)
 
     @override
     def on_train_batch_end(
@@ -123,24 +138,29 @@ class DivergenceRecovery(EitherCallback):
             self._runner.after_batch(outputs)
 
     @override
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._runner is not None:
+            self._runner.before_validation()
+
+    @override
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._runner is not None:
-            self._runner.summarize()
+            self._runner.finish()
         self._close(trainer)
 
     @override
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         if self._runner is not None:
-            self._runner.mend_buffers()  # A checkpoint may be saved next.
+            self._runner.after_error()
         self._close(trainer)
 
     def _close(self, trainer: Trainer) -> None:
-        internals.stop_asking(trainer)
+        internals.stop_listening_to_steps(trainer)
         self._runner = None
 
     @override
     def state_dict(self) -> dict[str, Any]:
-        """The recent losses and gradient norms. The rule's own state has the rewinds, and the factor on the rate."""
+        """Return the recent losses and gradient norms. The rule's own state has the rewinds and the lowered rate."""
         return self._detector.to_dict()
 
     @override

@@ -1,7 +1,8 @@
-"""Measures the loss, gradients, weights and buffers, in a few operations however many there are."""
+"""Measures the loss, the gradients and the weights, in a few operations and with one wait for the device."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,76 +11,84 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from lightning_lr.optim.snapshot import local, parameters_of
+from lightning_lr.optim.snapshot import parameters_of
+from lightning_lr.optim.tensors import flattened, local
+
+_SMALL = 4096  # Elements. One copy of many such tensors costs less than a norm of each.
+
+
+def loss_in(outputs: Any) -> Tensor | None:
+    """Return the loss among the outputs of `training_step`, if there is one."""
+    loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
+    if isinstance(loss, int | float):
+        return torch.tensor(loss)
+    return loss if isinstance(loss, Tensor) and loss.numel() == 1 else None
 
 
 def training_loss(trainer: Trainer, outputs: Any) -> float | None:
-    """As `training_step` returned it. Lightning has divided it by the accumulation."""
-    loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
-    if loss is None or (isinstance(loss, Tensor) and loss.numel() != 1):
-        return None
-    return float(loss) * trainer.accumulate_grad_batches
+    """Return a batch's loss as `training_step` gave it. Lightning has divided it by the accumulation."""
+    return None if (loss := loss_in(outputs)) is None else float(loss) * trainer.accumulate_grad_batches
 
 
 @torch.no_grad()
+def norms(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """Return a few norms whose own norm is that of this rank's parts of the tensors. It does not wait."""
+    large, small = [], defaultdict(list)
+    for each in tensors:
+        if type(each) not in (Tensor, nn.Parameter) or each.is_sparse:
+            large.append(local(each.coalesce().values() if each.is_sparse else each))
+        elif each.numel() > _SMALL:
+            large.append(each)
+        else:
+            small[each.device, each.dtype].append(each)
+    large += [flattened(group).float() if group[0].element_size() < 4 else flattened(group) for group in small.values()]
+    return list(torch._foreach_norm(large)) if large else []
+
+
 def norm(tensors: Iterable[Tensor]) -> float:
-    """Of this rank's parts of them. It waits for the device."""
-    dense = [local(each.coalesce().values() if each.is_sparse else each) for each in tensors]
-    if not dense:
-        return 0.0
-    norms = torch._foreach_norm(dense)
-    if len({each.device for each in norms}) > 1:
-        return math.hypot(*map(float, norms))
-    return math.hypot(*torch.stack(norms).tolist())
+    """Return the norm of this rank's parts of the tensors. It waits for the device."""
+    return math.hypot(*map(float, norms(tensors)))
 
 
-def _is_ordinary(tensor: Tensor) -> bool:
-    """A mask may hold infinities on purpose."""
-    return is_lazy(tensor) or math.isfinite(norm([tensor]))
+def gradients_of(*optimizers: Optimizer) -> list[Tensor]:
+    return [gradient for each in parameters_of(*optimizers) if (gradient := each.grad) is not None]
+
+
+@torch.no_grad()
+def totals(trainer: Trainer, squared: list[Tensor], added: Sequence[list[Tensor]]) -> list[float]:
+    """Sum the squares of `squared`, and the numbers in each list of `added`, over all ranks.
+
+    It is the only wait for the device, and the only collective call, of a healthy step.
+    """
+    device = trainer.strategy.root_device
+    dtype = torch.float32 if device.type == "mps" else torch.float64
+
+    def joined(numbers: list[Tensor]) -> Tensor:
+        parts = [local(each).to(device, non_blocking=each.is_cpu) for each in numbers]
+        return flattened(parts, mixed=True).to(dtype) if parts else torch.zeros(1, dtype=dtype, device=device)
+
+    own = torch.stack([joined(squared).square().sum(), *(joined(each).sum() for each in added)])
+    return list((trainer.strategy.reduce(own, reduce_op="sum") if trainer.world_size > 1 else own).tolist())
 
 
 class Weights:
-    """Watches the parameters that had a finite norm at the start."""
+    """Watches the trained parameters. One that is not finite at the start, as a mask may be, is left out."""
 
-    def __init__(self, module: nn.Module) -> None:
-        self._unwatched = {each for each in module.parameters() if each.is_floating_point() and not _is_ordinary(each)}
+    def __init__(self, model: nn.Module) -> None:
+        trainable = [each for each in model.parameters() if each.requires_grad and not is_lazy(each)]
+        self._model = model
+        self._unwatched = {each for each in trainable if not math.isfinite(norm([each]))}
 
     @property
     def began_with_nan(self) -> bool:
         return math.isnan(norm(self._unwatched))
 
-    def are_finite(self, optimizers: list[Optimizer]) -> bool:
-        trained = (each for each in parameters_of(*optimizers) if each.requires_grad)
-        return math.isfinite(norm(each for each in trained if each not in self._unwatched))
+    def watched(self, optimizers: list[Optimizer]) -> list[Tensor]:
+        trained = [each for each in parameters_of(*optimizers) if each.requires_grad and not is_lazy(each)]
+        return [each for each in trained if each not in self._unwatched] if self._unwatched else trained
 
-
-class Buffers:
-    """Keeps a copy of the floating-point buffers, such as a batch norm's statistics, beside them on their device."""
-
-    def __init__(self, module: nn.Module) -> None:
-        self._places = [
-            (owner, name)
-            for owner in module.modules()
-            for name, buffer in owner.named_buffers(recurse=False)
-            if buffer.is_floating_point() and _is_ordinary(buffer)
-        ]
-        self._kept: list[Tensor] = []
-
-    def _live(self) -> list[Tensor]:
-        buffers = (getattr(owner, name) for owner, name in self._places)
-        return [each for each in buffers if each is not None and not is_lazy(each)]
-
-    @torch.no_grad()
-    def keep(self) -> None:
-        live = self._live()
-        self._kept = list(torch._foreach_mul(list(map(local, live)), 1)) if live else []
-
-    def are_finite(self) -> bool:
-        return math.isfinite(norm(self._live()))
-
-    @torch.no_grad()
-    def put_back(self) -> None:
-        live = list(map(local, self._live()))
-        for buffer, kept in zip(live, self._kept, strict=True) if len(live) == len(self._kept) else ():
-            if buffer.shape == kept.shape:
-                buffer.copy_(kept)
+    def first_spoiled(self, optimizers: list[Optimizer]) -> str | None:
+        """Return the name of the first parameter that is not finite."""
+        watched = set(self.watched(optimizers))
+        named = self._model.named_parameters()
+        return next((name for name, each in named if each in watched and not math.isfinite(norm([each]))), None)

@@ -1,0 +1,33 @@
+"""Writes the first few bad batches to files, so that a fault can be reproduced."""
+
+import copy
+import posixpath
+
+import fsspec
+import torch
+
+from lightning_lr.optim.tensors import mapped
+from lightning_lr.schedules import checks
+from lightning_lr.trainer.messages import say
+from lightning_lr.trainer.recovery.batches import KeptBatch
+from lightning_lr.trainer.recovery.evidence import Evidence
+from lightning_lr.trainer.state import random_state
+
+FILES_WRITTEN = 5  # For skips, and as many for rewinds.
+
+
+def write(folder: str, kind: str, batch: KeptBatch, evidence: Evidence) -> None:
+    """Write one batch. A failure is a warning, since it must not end the run that is being saved."""
+    path = posixpath.join(folder, f"{kind}-step={batch.step}-rank={evidence.rank}.pt")
+    contents = evidence._asdict() | {
+        "global_step": batch.step,
+        "batch": mapped(batch.fresh_data(), lambda tensor: tensor.cpu(), copy.copy),
+        "random_state": random_state.as_plain_values(batch.random_state),
+    }
+    try:
+        with fsspec.open(path, "wb") as file:
+            torch.save(contents, file)
+    except Exception as error:
+        checks.warn(f"The bad batch could not be written to {path}: {error}")
+    else:
+        say(f"Wrote the batch to {path}")

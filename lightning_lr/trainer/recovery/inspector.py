@@ -1,0 +1,137 @@
+"""Finds out by replays what is to blame for a skip or a rise of the loss: the data, the scaler or the weights."""
+
+import contextlib
+import math
+from collections import deque
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from lightning.pytorch import Trainer
+
+from lightning_lr.control import damage
+from lightning_lr.control.damage import Comparison
+from lightning_lr.trainer.adapters import internals, ranks
+from lightning_lr.trainer.messages import Warner
+from lightning_lr.trainer.recovery import evidence
+from lightning_lr.trainer.recovery.batches import KeptBatch
+from lightning_lr.trainer.recovery.evidence import Evidence
+from lightning_lr.trainer.recovery.replay import CannotReplay, Replay
+from lightning_lr.trainer.recovery.snapshots import SavedStep
+from lightning_lr.trainer.state.training_state import TrainingState
+
+_BATCHES_COMPARED = 4
+_MOST_BATCHES_OF_A_STEP = 32
+_TINY_SCALE = 2.0**-10  # No gradient that is sound overflows at this scale.
+
+
+class Damage(NamedTuple):
+    """Says that the present weights are worse than those of a snapshot."""
+
+    saved: SavedStep
+    losses: Comparison
+    evidence: Evidence
+
+
+class Inspector:
+    """Keeps the latest batches, and replays them to answer questions. Each question is a collective call."""
+
+    def __init__(self, trainer: Trainer, state: TrainingState, warn: Warner) -> None:
+        self._trainer, self._training_state, self._warn = trainer, state, warn
+        self.recent: deque[KeptBatch] = deque(maxlen=_BATCHES_COMPARED)
+        self._of_this_step: deque[KeptBatch] = deque(maxlen=_MOST_BATCHES_OF_A_STEP)
+        self.last_applied: KeptBatch | None = None
+        self._replay: Replay | None = None
+        self.can_replay = True
+
+    def keep(self, data: Any, index: int, *, opens_step: bool) -> None:
+        if opens_step:
+            self._of_this_step.clear()
+        self.recent.append(KeptBatch.of(self._trainer, data, index))
+        self._of_this_step.append(self.recent[-1])
+
+    def batch_of(self, found: Evidence) -> KeptBatch | None:
+        kept = [*self._of_this_step, *self.recent, *filter(None, [self.last_applied])]
+        return next((each for each in kept if (each.epoch, each.index) == (found.epoch, found.batch_idx)), None)
+
+    def interrupt(self) -> None:
+        """Put the real state back at once, because a signal wants a checkpoint in the middle of a replay."""
+        if self._replay is not None:
+            self._replay.put_back()
+
+    @contextlib.contextmanager
+    def _unless_impossible(self) -> Iterator[None]:
+        try:
+            yield
+        except CannotReplay as reason:
+            self.can_replay = False
+            self._warn(
+                f"DivergenceRecovery cannot replay a batch, because {reason}. It still skips bad updates, and rewinds "
+                "weights that are not finite. It cannot confirm a rise of the loss, or name the module at fault."
+            )
+        finally:
+            self._replay = None
+
+    def _start_replay(self) -> Replay:
+        self._replay = Replay(self._trainer, self._training_state)
+        return self._replay
+
+    @property
+    def _loss_scale(self) -> float:
+        """A factor for the loss at which 16-bit gradients neither overflow nor vanish."""
+        scaler = internals.gradient_scaler(self._trainer)
+        return 1.0 if scaler is None else min(scaler.get_scale(), 1.0)
+
+    def was_only_an_overflow(self, scale: float) -> bool:
+        """Say whether the gradients of this step are finite at a far lower scale, so that the scaler was at fault."""
+        if self.can_replay:
+            with self._unless_impossible():
+                replay = self._start_replay()
+                with replay.weights():
+                    results = [replay.run(each, min(scale, 1) * _TINY_SCALE) for each in self._of_this_step]
+                return not ranks.sums(self._trainer, [sum(not each.is_finite for each in results)])[0]
+        return scale > 1
+
+    def cause_of_skip(self, losses: list[float]) -> Evidence:
+        """Find the batch and the module at fault. `losses` are this rank's in this step, in case no replay tells."""
+        trainer, batches = self._trainer, list(self._of_this_step)
+        if self.can_replay:
+            with self._unless_impossible():
+                found = evidence.of_batches(trainer, self._start_replay(), batches, self.last_applied, self._loss_scale)
+                if found.module is not None:
+                    return found
+        pairs = zip(reversed(losses or [0.0]), reversed(batches), strict=False)
+        own = [(loss if math.isfinite(loss) else math.inf, Evidence.at(trainer, batch)) for loss, batch in pairs]
+        return max((each for of_rank in ranks.gather(trainer, own) for each in of_rank), key=lambda pair: pair[0])[1]
+
+    def find_damage(self, candidates: list[SavedStep], first_loss: float | None, leapt: bool) -> Damage | None:
+        """Return the first snapshot that the present weights are worse than.
+
+        Without a `first_loss`, only results that are not finite count. `leapt` says that updates are being skipped.
+        """
+        if self.can_replay:
+            with self._unless_impossible():
+                replay, newest = self._start_replay(), list(self.recent)
+                present = replay.losses(newest)
+                for saved in candidates if first_loss is not None or math.inf in present else ():
+                    then = replay.losses(newest, saved.state)
+                    if (losses := _damage_since(saved, replay, present, then, first_loss, leapt)) is not None:
+                        found = evidence.of_weights(self._trainer, replay, newest[-1], saved.state, self._loss_scale)
+                        return Damage(saved, losses, found)
+        return None
+
+
+def _damage_since(
+    saved: SavedStep, replay: Replay, present: list[float], then: list[float], first_loss: float | None, leapt: bool
+) -> Comparison | None:
+    # The oldest of these batches may come from before the weights broke, so the last three decide that.
+    if (last := Comparison.of(present[-3:], then[-3:])) is not None and last.is_broken:
+        return last
+    now = Comparison.of(present, then)  # It is None if the data is bad, which leaves the question open.
+    if now is not None and (first_loss is None or not damage.is_worse_on_new_batches(now)):
+        return None
+    earlier = Comparison.of(replay.losses(saved.batches), replay.losses(saved.batches, saved.state)) or now
+    if earlier is None or earlier.is_broken:
+        return earlier
+    if now is None or first_loss is None:
+        return None
+    return earlier if damage.has_lost_its_progress(earlier, first_loss, saved.best_loss, leapt) else None

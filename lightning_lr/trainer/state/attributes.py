@@ -1,0 +1,101 @@
+"""Remembers what a module keeps in plain attributes, such as counters, lists and metrics, so a replay can undo it."""
+
+import functools
+import operator
+import random
+import sys
+from collections import deque
+from collections.abc import Callable, Iterator
+from io import IOBase
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import Dataset
+
+from lightning_lr.optim.tensors import overwrite
+
+_DEPTH = 4  # Containers and objects below a module.
+_MOST_ITEMS = 1000  # The items of a longer container are put back, but not looked into.
+_MOST_ELEMENTS = 2**24  # A larger array is data, and is not copied.
+_NOT_THE_USERS = {*sys.stdlib_module_names, "torch", "lightning", "pytorch_lightning", "lightning_lr"} - {"__main__"}
+
+
+class Attributes:
+    """Holds the present contents of a model's attributes, and of other given objects. Weights are not its job."""
+
+    def __init__(self, model: nn.Module, *others: object) -> None:
+        self.iterators: list[object] = []  # Their position cannot be put back.
+        self._undo: list[Callable[[], object]] = []
+        self._seen = {id(each) for each in (*model.modules(), *model.parameters(), *model.buffers())}
+        for item in (*map(vars, model.modules()), *others):
+            self._visit(item, _DEPTH)
+
+    def restore(self) -> None:
+        for undo in self._undo:
+            undo()
+
+    def _visit(self, item: Any, depth: int) -> None:
+        if id(item) in self._seen or isinstance(item, int | float | str | type | None):
+            return
+        self._seen.add(id(item))
+        inner = self._remember(item)
+        for each in inner if depth and len(inner) <= _MOST_ITEMS else ():
+            self._visit(each, depth - 1)
+
+    def _remember(self, item: Any) -> list[Any]:
+        """Note how to put one object back, and return the objects within it."""
+        if isinstance(item, dict):
+            self._undo.append(functools.partial(_refill_dict, item, dict(item)))
+            return list(item.values())
+        if isinstance(item, list | set | deque):
+            self._undo.append(functools.partial(_refill, item, list(item)))
+        if isinstance(item, list | set | deque | tuple):
+            return list(item)
+        if (undo := _undo_of_array(item) or _undo_of_generator(item)) is not None:
+            self._undo.append(undo)
+        elif isinstance(item, Iterator) and not isinstance(item, IOBase):
+            self.iterators.append(item)
+        elif _is_looked_into(item):
+            return [vars(item)]
+        return []
+
+
+def _is_looked_into(item: object) -> bool:
+    if isinstance(item, SimpleNamespace | nn.Module):
+        return True
+    is_users = type(item).__module__.partition(".")[0] not in _NOT_THE_USERS
+    return is_users and hasattr(item, "__dict__") and not isinstance(item, Dataset | Tensor)
+
+
+def _refill_dict(live: dict[Any, Any], saved: dict[Any, Any]) -> None:
+    for key in live.keys() - saved.keys():
+        del live[key]
+    for key, value in saved.items():
+        if key not in live or live[key] is not value:
+            live[key] = value
+
+
+def _refill(live: Any, saved: list[Any]) -> None:
+    if len(live) != len(saved) or not all(map(operator.is_, live, saved)):
+        live.clear()
+        (live.update if isinstance(live, set) else live.extend)(saved)
+
+
+def _undo_of_array(item: Any) -> Callable[[], object] | None:
+    if type(item) is Tensor and item.numel() <= _MOST_ELEMENTS:
+        return functools.partial(overwrite, item, item.detach().clone())
+    if type(item).__name__ == "ndarray" and item.size <= _MOST_ELEMENTS and item.flags.writeable:
+        return functools.partial(operator.setitem, item, ..., item.copy())
+    return None
+
+
+def _undo_of_generator(item: Any) -> Callable[[], object] | None:
+    if type(item) is random.Random:
+        return functools.partial(item.setstate, item.getstate())
+    if isinstance(item, torch.Generator) or type(item).__name__ == "RandomState":
+        return functools.partial(item.set_state, item.get_state())
+    if type(item).__module__.startswith("numpy.random") and hasattr(item, "bit_generator"):
+        return functools.partial(setattr, item.bit_generator, "state", item.bit_generator.state)
+    return None

@@ -1,0 +1,77 @@
+"""Holds what a module has beside the values of its tensors: its extra state, and which buffers exist."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+from lightning.pytorch import LightningModule
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from lightning_lr.optim.tensors import on_host, put_back
+
+
+def buffers_of(module: nn.Module) -> dict[str, Any]:
+    """Return the dict of a module's own buffers. Unlike `named_buffers`, it also has those that are None."""
+    return module._buffers
+
+
+def has_extra_state(module: nn.Module) -> bool:
+    return type(module).get_extra_state is not nn.Module.get_extra_state
+
+
+def set_extra_state(module: nn.Module, saved: Any) -> None:
+    module.set_extra_state(put_back(saved, module.get_extra_state(), in_place=False))
+
+
+def shapes_in(buffers: dict[str, Any]) -> dict[str, list[int] | None]:
+    """Return the shape of each buffer, or None for one that is None. Lazy ones are left out."""
+    return {name: None if each is None else list(each.shape) for name, each in buffers.items() if not is_lazy(each)}
+
+
+def scalars_in(attributes: dict[str, Any]) -> dict[str, Any]:
+    """Return the plain numbers and flags among a module's attributes. One may hold the length of a cached buffer."""
+    own = {name: value for name, value in attributes.items() if name not in _attributes_of_lightning()}
+    return {name: value for name, value in own.items() if value is None or type(value) in (int, float, bool)}
+
+
+@functools.cache
+def _attributes_of_lightning() -> frozenset[str]:
+    return frozenset(vars(LightningModule()))
+
+
+def take(model: nn.Module) -> dict[str, dict[str, Any]]:
+    taken: dict[str, dict[str, Any]] = {}
+    for name, module in model.named_modules():
+        taken[name] = {"shapes": shapes_in(buffers_of(module)), "scalars": scalars_in(vars(module))}
+        taken[name]["lazy"] = any(map(is_lazy, buffers_of(module).values()))
+        if has_extra_state(module):
+            taken[name]["extra"] = on_host(module.get_extra_state())
+    return taken
+
+
+def restore_buffers(saved: dict[str, dict[str, Any]], model: nn.Module, values: dict[str, dict[str, Any]]) -> None:
+    """Let each module have the buffers that it had. Where those differ, its plain numbers go back with them."""
+    for prefix, module in model.named_modules():
+        buffers, entry = buffers_of(module), saved.get(prefix)
+        if entry is None or entry["lazy"] or entry["shapes"] == shapes_in(buffers):
+            continue
+        vars(module).update(entry["scalars"])
+        for name in buffers.keys() - entry["shapes"].keys():
+            delattr(module, name)
+        for name, shape in entry["shapes"].items():
+            value = values.get(f"{prefix}.{name}".lstrip("."), {}).get("value")
+            if shape is None:
+                buffers[name] = None
+            elif buffers.get(name) is None and value is not None:
+                buffers[name] = value.to(_device_of(model.parameters()), copy=True)
+
+
+def restore_extra_state(saved: dict[str, dict[str, Any]], model: nn.Module) -> None:
+    for name, module in model.named_modules():
+        if "extra" in saved.get(name, {}):
+            set_extra_state(module, saved[name]["extra"])
+
+
+def _device_of(tensors: Iterable[Tensor]) -> Any:
+    return next((each.device for each in tensors), "cpu")
