@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from lightning_lr import integrations, old_pickles
+from lightning_lr.control.auto_peak import AutoPeak
 from lightning_lr.control.budget import Budget
 from lightning_lr.control.cooldown import Cooldown
 from lightning_lr.control.plateau import Plateau
@@ -33,6 +34,7 @@ __version__ = "0.2.0"
 
 __all__ = [
     "WSD",
+    "AutoPeak",
     "Budget",
     "Chain",
     "Constant",

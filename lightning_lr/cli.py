@@ -194,7 +194,7 @@ def _find_peak_arguments(
     Args:
         monitor: The logged metric that scores a trial.
         mode: min or max, for that metric.
-        cost: The limit on the work, as a share of the run or in steps.
+        cost: The limit on the work, as a share of the run, in steps, or auto.
         output: A .png, .svg or .csv file to write.
         ckpt_path: Accepted as null, so that a config saved by fit can be given.
         weights_only: Accepted likewise. It has no effect here.

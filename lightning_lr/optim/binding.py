@@ -167,7 +167,7 @@ class Binding:
         pairs, found = zip(self.slots, self.names, strict=True), self.found_factor
         scaled = ((slot, name, slot.scale * self._multiplier) for slot, name in pairs)
         return [
-            Group(slot.place, name, slot.launched * by, slot.peak * by * found, slot.settings)
+            Group(slot.place, name, slot.launched * by, slot.peak * (by * found), slot.settings)
             for slot, name, by in scaled
         ]
 

@@ -31,6 +31,7 @@ class Chart:
     lines: list[Line]
     marks: list[tuple[float, str]] = field(default_factory=list)
     of_trials: bool = False  # A few scores against a logarithmic axis, in place of a curve over a run.
+    band: tuple[float, float] | None = None  # The good range of peaks, which is shaded.
 
 
 def spread(count: int) -> list[int]:
@@ -82,16 +83,22 @@ def _draw(chart: Chart, axes: Any) -> None:
         if len(chart.marks) <= _MOST_MARKS:
             where = axes.get_xaxis_transform()
             axes.text(step, 0.03, label, transform=where, rotation=90, ha="right", va="bottom", fontsize=8, color="0.3")
+    names = [text.plain(line.name) for line in chart.lines]
+    if chart.band is not None and 0 < chart.band[0] < chart.band[1]:
+        drawn.append(axes.axvspan(*chart.band, color="tab:green", alpha=0.1))
+        names.append("good range")
     title = text.plain(chart.title)
     axes.set_title(title if len(title) <= 90 else f"{title[:87]}...", fontsize=10)
     axes.set_xlabel(chart.unit)
     if chart.of_trials:
         axes.set_xscale("log")
+        axes.xaxis.set_major_formatter("{x:g}")  # The default writes formulas, which are switched off.
+        axes.xaxis.set_minor_formatter("")
     else:
         axes.xaxis.get_major_locator().set_params(integer=True)
         axes.set_ylim(bottom=0)
     axes.grid(alpha=0.25)
-    axes.legend(drawn, [text.plain(line.name) for line in chart.lines], fontsize=8, loc="upper right")
+    axes.legend(drawn, names, fontsize=8, loc="upper right")
 
 
 def check_can_save(path: str | Path) -> str:

@@ -26,7 +26,7 @@ from lightning_lr.trainer.fit.coordinator import Coordinator
 from lightning_lr.trainer.messages import Warner
 from lightning_lr.trainer.options import specs_in
 from lightning_lr.trainer.recovery import DivergenceRecovery
-from lightning_lr.trainer.state import rehearsal
+from lightning_lr.trainer.state import model_copy, rehearsal
 
 _DECIDED_IN_THE_RUN = {
     StochasticWeightAveraging: "the rates after StochasticWeightAveraging takes over.",
@@ -74,7 +74,7 @@ def preview(
     """
     if is_a(train_dataloaders, LightningDataModule):
         train_dataloaders, datamodule = None, train_dataloaders
-    model, datamodule = copy.deepcopy(model), copy.copy(datamodule)
+    original, model, datamodule = model, model_copy.of_model(model), copy.copy(datamodule)
     for source in (model, datamodule):
         if source is not None and train_dataloaders is None:
             rehearsal.spare_loaders(source, "train_dataloader")
@@ -83,7 +83,7 @@ def preview(
     with rehearsal.unnoticed(), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
-            _stand_in(trainer).fit(
+            _stand_in(trainer, original).fit(
                 model, rehearsal.own_copy(train_dataloaders), datamodule=datamodule, ckpt_path=ckpt_path
             )
         except _Planned as planned:
@@ -123,7 +123,7 @@ def _plan(trainer: Trainer) -> Preview:
     return result
 
 
-def _stand_in(real: Trainer) -> Any:
+def _stand_in(real: Trainer, original: LightningModule) -> Any:
     """A Trainer with the real one's limits, which splits its data as if the other processes were there."""
     package: Any = rehearsal.package_of(real)
 
@@ -156,6 +156,7 @@ def _stand_in(real: Trainer) -> Any:
         limit_val_batches=0,
         logger=False,
     )
-    Coordinator.of(stand_in).found_peak = (Coordinator.latest(real) or Coordinator(None, {})).found_peak
+    Coordinator.of(stand_in).found_peak = (Coordinator.latest(real) or Coordinator(None, {})).peak_found_for(original)
+    Coordinator.of(stand_in).is_search_settled = True
     stand_in.fast_dev_run = other_callbacks.is_dev_run(real)
     return stand_in

@@ -19,6 +19,7 @@ from lightning_lr.control.state import SavedRule
 from lightning_lr.report import drawing, text
 from lightning_lr.report.checkpoints import read_states
 from lightning_lr.report.drawing import Chart, Line
+from lightning_lr.report.peak_search import PeakSearch
 from lightning_lr.report.preview import planned_lines
 from lightning_lr.report.track import Track
 from lightning_lr.schedules.base import Schedule
@@ -79,6 +80,7 @@ class _ExplainedRule:
             "consumed": None if self.saved.run.budget is None else state.progress.consumed,
             "scale": self.scale.factor_at(state.progress) if self.scale else 1.0,
             "recovery": self.recovery and asdict(self.recovery),
+            "peak_search": self.loop.search and self.loop.search.to_dict(),
             "values": {}
             if self.loop.handed_to_swa
             else {group.name: self.saved.values[group.place] for group in state.groups},
@@ -111,7 +113,9 @@ class _ExplainedRule:
         if state.history.dropped:
             events.append(f"{state.history.dropped} events from the middle of the run were not kept.")
         blocks = ["\n".join(map(text.paragraph, part)) for part in (lines, events)]
-        return "\n\n".join([blocks[0], *([] if self.loop.handed_to_swa else [text.table(rows)]), blocks[1]])
+        groups = [] if self.loop.handed_to_swa else [text.table(rows)]
+        search = [] if self.loop.search is None else [f"The peak search:\n{PeakSearch(**vars(self.loop.search))}"]
+        return "\n\n".join([blocks[0], *groups, *search, blocks[1]])
 
     def _plateau_line(self) -> str:
         readings, left = self.state.readings, self.readings_to_a_cut

@@ -1,6 +1,7 @@
 """`ScheduleCallback`: one rule. It forwards Lightning's hooks to the coordinator of the fit."""
 
 import functools
+import importlib
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -16,10 +17,11 @@ from lightning_lr.schedules.value import PICKLED, KeepsCode
 from lightning_lr.trainer import checkpoint
 from lightning_lr.trainer.adapters import other_callbacks
 from lightning_lr.trainer.fit.coordinator import Coordinator
-from lightning_lr.trainer.options import Origin, RuleOptions, RuleSpec
+from lightning_lr.trainer.options import Origin, RuleOptions, RuleSpec, specs_in
 from lightning_lr.trainer.rule import Rule, given_options
 
 if TYPE_CHECKING:
+    from lightning_lr.report.peak_search import PeakSearch
 
     class EitherCallback(Callback): ...
 
@@ -57,6 +59,15 @@ class ScheduleCallback(KeepsCode, RuleOptions, EitherCallback):
     def events(self) -> list[Event]:
         """Plain records of what moved the value, each with its `kind`, `step` and `epoch`."""
         return self._coordinator.events_of(self)
+
+    @property
+    def peak_search(self) -> "PeakSearch | None":
+        """The result of the search for this run's peak, or None if there was none. A resumed run has the saved one."""
+        search = self._coordinator.search_of(self)
+        if search is None:
+            return None
+        found: PeakSearch = _on_demand("report.peak_search").PeakSearch(**vars(search))
+        return found
 
     def start_cooldown(self) -> None:
         """Start the cooldown at the next step. Called on some ranks only, it starts within ten batches.
@@ -100,6 +111,12 @@ class ScheduleCallback(KeepsCode, RuleOptions, EitherCallback):
             other_callbacks.remove(trainer, self)  # `configure_optimizers` is about to make its successor.
         else:
             other_callbacks.place(trainer, self)
+            if self._searches_in(trainer) and self._coordinator.unsharded is None:
+                self._coordinator.unsharded = _on_demand("tuning.auto").before_sharding(trainer)
+
+    def _searches_in(self, trainer: Trainer) -> bool:
+        wanted = any(spec.rule.auto_peak for _, spec in specs_in(trainer))
+        return wanted and not self._coordinator.is_search_settled
 
     @override
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -109,6 +126,10 @@ class ScheduleCallback(KeepsCode, RuleOptions, EitherCallback):
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._coordinator = Coordinator.of(trainer)
+        if self._searches_in(trainer):
+            self._coordinator.is_search_settled = True
+            unsharded, self._coordinator.unsharded = self._coordinator.unsharded, None
+            _on_demand("tuning.auto").search_if_fresh(trainer, unsharded)
         self._coordinator.start(self)
 
     @override
@@ -172,6 +193,11 @@ class ScheduleCallback(KeepsCode, RuleOptions, EitherCallback):
     @override
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         self._coordinator.load_checkpoint(checkpoint, for_training=trainer.state.fn == "fit")
+
+
+def _on_demand(name: str) -> Any:
+    """Import the search or its report. They build on this layer, and most runs need neither."""
+    return importlib.import_module(f"lightning_lr.{name}")
 
 
 class FromFlags(ScheduleCallback):

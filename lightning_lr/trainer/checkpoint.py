@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from lightning_lr.control import codec
 from lightning_lr.control.fields import Fields
 from lightning_lr.control.plan import Place
+from lightning_lr.control.saved_search import SavedSearch
 from lightning_lr.control.state import SavedRule
 
 KEY_PREFIX = "ScheduleCallback"
@@ -74,6 +75,8 @@ class SavedLoop:
     scale_requested: tuple[float, int] | None = None
     scale_file_seen: str | None = None  # The version of the scale file that has been dealt with.
     found_factor: float = 1.0  # The factor that a search has put on the launched peaks.
+    search: SavedSearch | None = None
+    given_peak: float | None = None  # The rule's `peak=`, in a run that had a search.
 
 
 class Saved(NamedTuple):
@@ -93,6 +96,8 @@ def encode_loop(loop: SavedLoop) -> dict[str, Any]:
         "scale_requested": loop.scale_requested,
         "scale_file_seen": loop.scale_file_seen,
         "found_factor": None if loop.found_factor == 1 else loop.found_factor,
+        "search": loop.search and loop.search.to_dict(),
+        "given_peak": loop.given_peak,
         "tally": tally
         and {
             "settled": tally.settled,
@@ -152,6 +157,8 @@ def decode(state: Any) -> Saved:
             tally=_read_tally(loop.section("tally")) if "tally" in loop else None,
             scale_requested=_read_request(loop.section("scale_requested")) if "scale_requested" in loop else None,
             scale_file_seen=loop.of_type("scale_file_seen", str) if "scale_file_seen" in loop else None,
+            search=SavedSearch.from_fields(loop.section("search")) if "search" in loop else None,
+            given_peak=loop.number("given_peak") if "given_peak" in loop else None,
             found_factor=loop.number("found_factor", lowest=1e-308) if "found_factor" in loop else 1.0,
         ),
     )

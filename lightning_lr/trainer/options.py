@@ -7,6 +7,7 @@ from typing import Any, Literal
 from torch.optim import Optimizer
 
 from lightning_lr.compat.paddle import LearningRateDecay
+from lightning_lr.control.auto_peak import AutoPeak
 from lightning_lr.control.budget import Budget
 from lightning_lr.control.cooldown import Cooldown
 from lightning_lr.control.plateau import Plateau
@@ -52,6 +53,7 @@ class RuleOptions:
             them, "keep" the saved ones, or "restart" the schedule over the rest of the run.
         log: Whether the value goes to the loggers, the progress bar and callback_metrics.
         peak: The peak of the highest group, in place of the optimizer's own. The others keep their ratio to it.
+            With "auto" or an `AutoPeak`, the fit searches for it before it trains.
         replace_scheduler: Drop the scheduler that the module returns for the optimizer, instead of refusing it.
         budget: The run's length in samples, tokens or time, such as "10B tokens". The schedule then follows that.
         scale_file: A file or URL. A number that is written there during the run multiplies the value.
@@ -85,7 +87,7 @@ class RuleOptions:
         total_steps: int | float | None = None,
         on_change: OnChange = "follow",
         log: bool = True,
-        peak: float | None = None,
+        peak: float | Literal["auto"] | AutoPeak | None = None,
         replace_scheduler: bool = False,
         budget: str | Budget | None = None,
         scale_file: str | os.PathLike[str] | None = None,

@@ -1,7 +1,7 @@
 """The callback's options, checked once."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -10,6 +10,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from lightning_lr.compat.base import Translation
 from lightning_lr.compat.factories import translate
+from lightning_lr.control.auto_peak import AutoPeak, as_peak
 from lightning_lr.control.budget import Budget, as_budget
 from lightning_lr.control.cooldown import Cooldown
 from lightning_lr.control.plateau import Plateau
@@ -70,12 +71,15 @@ class Rule:
     on_change: str
     log: bool
     peak: float | None
+    auto_peak: AutoPeak | None
     replace_scheduler: bool
     budget: Budget | None
     scale_file: str | None
 
     def __post_init__(self) -> None:
         budget, cooldown = self.budget, self.cooldown
+        if self.auto_peak is not None and not self.sets_rate:
+            raise ValueError(f'peak="auto" searches for a rate: give the peak of {self.hyperparameter} as a number.')
         if budget is not None and (self.interval != "step" or self.total_steps is not None):
             raise ValueError('budget= is the rule\'s clock and its length: leave total_steps and interval="epoch" out.')
         if budget is not None and type(self.schedule).__module__.startswith("lightning_lr.compat"):
@@ -119,7 +123,7 @@ class Rule:
             translation = given
         else:
             translation = Translation(Constant() if given is None else as_schedule(given))
-        optimizer, total = options["optimizer"], options["total_steps"]
+        optimizer, total, peak = options["optimizer"], options["total_steps"], as_peak(options["peak"])
         if options["groups"] is not None and translation.groups is not None:
             raise ValueError("Both groups= and scheduler_groups= were given: keep one of them.")
         return cls(
@@ -134,11 +138,18 @@ class Rule:
             total_steps=None if total in (None, -1) else checks.whole_number("total_steps", total, at_least=1),
             on_change=checks.choice("on_change", options["on_change"], OnChange),
             log=checks.flag("log", options["log"]),
-            peak=None if options["peak"] is None else checks.number("peak", options["peak"], above=0),
+            peak=None if isinstance(peak, AutoPeak) else peak,
+            auto_peak=peak if isinstance(peak, AutoPeak) else None,
             replace_scheduler=checks.flag("replace_scheduler", options["replace_scheduler"]),
             budget=as_budget(options["budget"]),
             scale_file=None if options["scale_file"] is None else _path(options["scale_file"]),
         )
+
+
+def searched_among(rules: Sequence[Rule]) -> list[bool]:
+    """Say of each rule whether a search sets its peak: those with `peak="auto"`, or else all rules on the rate."""
+    any_auto = any(rule.auto_peak for rule in rules)
+    return [rule.auto_peak is not None if any_auto else rule.sets_rate for rule in rules]
 
 
 def _translated(schedule: Any) -> Any:

@@ -5,7 +5,8 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 
 from lightning_lr.control import describe
 from lightning_lr.control.plateau import Plateau
@@ -17,6 +18,8 @@ from lightning_lr.trainer.fit.active_rule import ActiveRule
 from lightning_lr.trainer.fit.coordinator import Coordinator
 from lightning_lr.trainer.fit.fit import Fit
 from lightning_lr.trainer.options import specs_in
+from lightning_lr.trainer.recovery import DivergenceRecovery
+from lightning_lr.trainer.rule import searched_among
 from lightning_lr.trainer.state import rehearsal
 from lightning_lr.tuning.trial_runner import TrialRunner
 
@@ -36,20 +39,25 @@ class RunInfo:
     plateau: Plateau | None
     several_rules: bool  # On the rate.
     cost: int  # The steps that measuring took.
+    per_step: dict[str, float]  # How much of each budget's unit a step takes.
+    callbacks: list[Callback]  # Those of the Trainer, and those that the module adds.
 
 
 class Driver(EitherCallback):
     """Drives the fit of a copy, as its first callback. It removes the callbacks that do not shape the plan."""
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        other_callbacks.set_callbacks(trainer, [self, *rehearsal.shaping_the_plan(trainer)])
+        saver = rehearsal.package_of(trainer).callbacks.ModelCheckpoint  # A module may ask for its folder.
+        savers = [saver(trainer.default_root_dir, save_top_k=0)] * bool(trainer.checkpoint_callback)
+        other_callbacks.set_callbacks(trainer, [self, *rehearsal.shaping_the_plan(trainer), *savers])
 
     def start_rules(self, trainer: Trainer) -> Fit:
         specs = specs_in(trainer)
         if not any(spec.rule.sets_rate for _, spec in specs):
+            replacing = ", replace_scheduler=True" * bool(trainer.lr_scheduler_configs)
             raise ValueError(
                 "find_peak searches the peak of a rule on the rate, and there is none. Add one, such as "
-                'ScheduleCallback(Linear(warmup="5%")) or --schedule=Linear.'
+                f'ScheduleCallback(Linear(warmup="5%"){replacing}) or --schedule=Linear.'
             )
         fit = Coordinator.of(trainer).current_fit(specs[0][0])
         trainer.check_val_every_n_epoch = _NEVER
@@ -62,6 +70,12 @@ class _Surveyor(Driver):
         self.fit: Fit | None = None
         self.val_batches: list[float] = []
         self.after_one_step: list[float] = []
+        self.watching: list[Callback] = []
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        kinds = EarlyStopping, ModelCheckpoint, DivergenceRecovery
+        self.watching = [callback for cls in kinds for callback in other_callbacks.find_all(trainer, cls)]
+        super().setup(trainer, pl_module, stage)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if set(self._original.parameters()) & set(parameters_of(*trainer.optimizers)):
@@ -88,7 +102,7 @@ class _Done(Exception):
 
 
 def run_info(runner: TrialRunner) -> RunInfo:
-    surveyor = _Surveyor(runner.model)
+    surveyor = _Surveyor(runner.original)
     with contextlib.suppress(_Done):
         runner.fit(surveyor)
     if (fit := surveyor.fit) is None:
@@ -98,11 +112,12 @@ def run_info(runner: TrialRunner) -> RunInfo:
     consumption = [total / (trained or 1) for total in consumed]
     if trained > 1:
         consumption = [(b - a) / (trained - 1) for a, b in zip(surveyor.after_one_step, consumed, strict=True)]
-    on_rate = [(rule, each) for rule, each in zip(fit.rules, consumption, strict=True) if rule.rule.sets_rate]
+    searched = searched_among([rule.rule for rule in fit.rules])
+    on_rate = [(rule, each) for rule, each, wanted in zip(fit.rules, consumption, searched, strict=True) if wanted]
     peak = max((peak for rule, _ in on_rate for peak in rule.controller.baseline.peaks), default=0)
     if not peak or all(describe.ignores_peaks(rule.controller) for rule, _ in on_rate):
         raise ValueError(
-            "find_peak multiplies the optimizer's rate, which has no effect here: it is 0, or the schedule has "
+            "The peak search multiplies the optimizer's rate, which has no effect here: it is 0, or the schedule has "
             "absolute rates. Give the optimizer a rate to start from, and a schedule such as Linear."
         )
     lengths = [steps for rule, each in on_rate if (steps := _length(rule, each)) is not None]
@@ -119,6 +134,8 @@ def run_info(runner: TrialRunner) -> RunInfo:
         plateau=next((rule.rule.plateau for rule, _ in on_rate if rule.rule.plateau), None),
         several_rules=len(on_rate) > 1,
         cost=trained,
+        per_step={rule.meter.unit: each for rule, each in zip(fit.rules, consumption, strict=True) if rule.meter},
+        callbacks=[*other_callbacks.callbacks_of(runner.trainer), *surveyor.watching],
     )
 
 

@@ -1,6 +1,7 @@
 """Runs one trial, which squeezes the whole run's schedule into a few steps."""
 
 import math
+import time
 from collections.abc import Callable
 from statistics import fmean, median
 from typing import Any, NamedTuple
@@ -11,8 +12,11 @@ from lightning_lr.control.progress import Progress
 from lightning_lr.trainer.adapters import other_callbacks, ranks
 from lightning_lr.trainer.fit.active_rule import ActiveRule
 from lightning_lr.trainer.options import specs_in
-from lightning_lr.trainer.recovery import health
+from lightning_lr.trainer.plateau import plateau_checks
+from lightning_lr.trainer.recovery import DivergenceRecovery, health
+from lightning_lr.tuning.original import Original
 from lightning_lr.tuning.run_info import Driver, RunInfo
+from lightning_lr.tuning.skipping import Skipping
 from lightning_lr.tuning.trial_runner import TrialRunner
 
 _WARMUP_SHARE = 0.125  # Of a trial. The run's own share would be a step or two.
@@ -26,6 +30,10 @@ class Outcome(NamedTuple):
     blew_up: bool
     losses: list[float]  # Of each step, over all ranks.
     metrics: dict[str, float]  # What was logged at the end, over all ranks.
+    higher_is_better: dict[str, bool | None]  # As torchmetrics declares it.
+    first_loss: float | None = None  # It comes before any update, so it is the same in all trials.
+    seconds_per_step: float | None = None
+    changed_the_original: bool = False
 
     @property
     def final_loss(self) -> float | None:
@@ -44,17 +52,25 @@ def run_step(step: int, trial_steps: int, run_steps: int, warmup: float) -> int:
 class _Squeezer(Driver):
     """Moves the rules through the whole run's schedule within one trial. It takes their place among the callbacks."""
 
-    def __init__(self, run_info: RunInfo, steps: int, run_steps: int, on_step: Callable[[], object]) -> None:
+    def __init__(
+        self, original: Original, run_info: RunInfo, steps: int, run_steps: int, on_step: Callable[[], object]
+    ) -> None:
+        self._original = original
         self._run_info, self._steps, self._run_steps, self._on_step = run_info, steps, run_steps, on_step
         self._rules: list[ActiveRule] = []
         self._counts_batches, self._own_losses = False, list[float]()
-        self.outcome = Outcome(0, 0, False, [], {})
+        self.outcome = Outcome(0, 0, False, [], {}, {})
+        self._skipping: Skipping | None = None
+        self._first_step_ended = 0.0
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         fit = self.start_rules(trainer)
         self._rules, self._counts_batches = fit.rules, fit.run_length.counts_batches
         for callback, _ in specs_in(trainer):
             other_callbacks.remove(trainer, callback)
+        for recovery in self._run_info.callbacks:
+            if isinstance(recovery, DivergenceRecovery):
+                self._skipping = Skipping(trainer, recovery._options.skip_outliers)
 
     def on_train_batch_start(self, trainer: Trainer, *args: Any) -> None:
         own = self.outcome.steps
@@ -79,7 +95,14 @@ class _Squeezer(Driver):
         total, count = ranks.sums(trainer, [sum(self._own_losses), len(self._own_losses)])
         self._own_losses = []
         self._on_step()
-        self.outcome.losses.extend([total / count] if count else [])
+        loss = total / count if count else None
+        if not self.outcome.steps:  # The first step is slow, so the time is taken from its end.
+            self.outcome, self._first_step_ended = self.outcome._replace(first_loss=loss), time.monotonic()
+        else:
+            seconds = (time.monotonic() - self._first_step_ended) / (steps - 1)
+            self.outcome = self.outcome._replace(seconds_per_step=seconds)
+        loss = loss if self._skipping is None else self._skipping.counted_loss(loss)
+        self.outcome.losses.extend([] if loss is None else [loss])
         self.outcome = self.outcome._replace(steps=steps, blew_up=_has_blown_up(self.outcome.losses))
         if self.outcome.blew_up:
             trainer.should_stop = True
@@ -94,7 +117,9 @@ class _Squeezer(Driver):
         keys = trainer.strategy.broadcast(sorted(own))
         sums = ranks.sums(trainer, [each for key in keys for each in (own.get(key, 0.0), key in own)])
         self.outcome.metrics.update({key: sums[2 * index] / sums[2 * index + 1] for index, key in enumerate(keys)})
-        self._rules = []
+        self.outcome.higher_is_better.update({key: plateau_checks.declared_direction(trainer, key) for key in keys})
+        self.outcome = self.outcome._replace(changed_the_original=ranks.sums(trainer, [self._original.mend()])[0] > 0)
+        self._rules, self._skipping = [], None
 
 
 def _has_blown_up(losses: list[float]) -> bool:
@@ -114,6 +139,6 @@ def run_trial(
     val_batches: int,
     on_step: Callable[[], object],
 ) -> Outcome:
-    squeezer = _Squeezer(run_info, steps, run_steps, on_step)
+    squeezer = _Squeezer(runner.unchanged, run_info, steps, run_steps, on_step)
     runner.fit(squeezer, peak, val_batches)
     return squeezer.outcome

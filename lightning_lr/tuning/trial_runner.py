@@ -6,65 +6,73 @@ import tempfile
 import warnings
 from typing import Any
 
-from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import LearningRateFinder, StochasticWeightAveraging
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, SingleDeviceStrategy
+from lightning.pytorch.utilities import CombinedLoader
 
 from lightning_lr.trainer.adapters import internals, other_callbacks
 from lightning_lr.trainer.adapters.other_callbacks import is_a
 from lightning_lr.trainer.fit.coordinator import Coordinator
-from lightning_lr.trainer.state import rehearsal
-from lightning_lr.tuning import copies
+from lightning_lr.trainer.state import data_copy, model_copy, rehearsal, trials
+from lightning_lr.tuning.original import Original
 
-_LARGE_MODEL = 2 * 10**7  # Parameters.
+_AT_THE_END = ("on_train_end", "on_fit_end", "teardown")  # A module may save its final weights in these.
+_ALREADY_RUN = ("prepare_data", "setup", "configure_model")  # By the fit that is running.
+
+
+def check_strategy(trainer: Trainer, feature: str) -> None:
+    other_callbacks.refuse_hidden_state(trainer, feature)
+    if not any(is_a(trainer.strategy, cls) for cls in (SingleDeviceStrategy, DDPStrategy, ModelParallelStrategy)):
+        raise ValueError(
+            f"{feature} does not work under this {type(trainer.strategy).__name__}. Search on one device, with "
+            'strategy="ddp" or with ModelParallelStrategy, and pass the result as peak=.'
+        )
+    if other_callbacks.find(trainer, LearningRateFinder) is not None:
+        raise ValueError(f"LearningRateFinder would replace the peak that {feature} chooses: keep one of them.")
 
 
 class TrialRunner:
-    """Runs fits on copies. Creating it refuses what cannot work, and starts the other processes."""
+    """Runs fits on copies, before the real fit or at its start. Close it afterwards.
+
+    If the running fit has sharded the model, `unsharded` is a copy from before that.
+    """
 
     def __init__(
-        self, trainer: Trainer, model: LightningModule, train: Any, val: Any, datamodule: LightningDataModule | None
+        self,
+        trainer: Trainer,
+        model: LightningModule,
+        train: Any,
+        val: Any,
+        datamodule: Any,
+        unsharded: LightningModule | None = None,
     ) -> None:
-        if is_a(train, LightningDataModule):
-            train, datamodule = None, train
-        self.trainer, self.model, self._loaders = trainer, internals.uncompiled(model), (train, val)
-        self._datamodule, self._data_is_set_up = copies.of_data(datamodule), False
-        self._check()
-        if trainer.strategy.launcher is not None:  # By the real Trainer, which must be able to stop them later.
-            trainer.strategy.launcher.launch(lambda: None, trainer=trainer)
-
-    def _check(self) -> None:
-        if not is_a(self.trainer, Trainer) or not is_a(self.model, LightningModule):
-            raise TypeError("find_peak takes the Trainer, then the model: find_peak(trainer, model, train, val).")
-        trainer, strategy = self.trainer, self.trainer.strategy
-        other_callbacks.refuse_hidden_state(trainer, "find_peak")
-        known = any(is_a(strategy, cls) for cls in (SingleDeviceStrategy, DDPStrategy, ModelParallelStrategy))
-        if not known or internals.forks_or_spawns(strategy):
-            raise ValueError(
-                f"find_peak does not work under this {type(strategy).__name__}. Search on one device, with "
-                'strategy="ddp" or with ModelParallelStrategy, and pass the result as peak=.'
-            )
-        if trainer.global_step or trainer.state.status == "running":
-            raise ValueError("find_peak plans a whole run, and this Trainer has begun one: search with a new Trainer.")
-        if other_callbacks.find(trainer, LearningRateFinder) is not None:
-            raise ValueError("LearningRateFinder would replace the peak that find_peak chooses: keep one of them.")
+        self.trainer, self.original, self._loaders = trainer, internals.uncompiled(model), (train, val)
+        self.source = self.original if unsharded is None else unsharded
+        self._is_within_fit = self._data_is_set_up = trainer.state.status == "running"
+        self._stubbed = _AT_THE_END + _ALREADY_RUN * (self._is_within_fit and unsharded is None)
+        self._datamodule, self.unchanged = data_copy.of_data(datamodule), Original(self.original)
+        self._has_frozen = not gc.get_freeze_count()
+        if self._has_frozen:  # Collecting after each trial then looks only at what the trial has made.
+            gc.freeze()
 
     def fit(self, driver: Callback, peak: float | None = None, val_batches: int | None = None) -> None:
         """Fit copies until `driver` stops the run. `val_batches` limits each validation loader."""
+        gc.collect()  # A Trainer and its model refer to each other, so only this frees the last trial's.
         with rehearsal.unnoticed(), warnings.catch_warnings(), tempfile.TemporaryDirectory() as folder:
             warnings.simplefilter("ignore")  # The real fit gives them.
-            trainer, model = self._stand_in(driver, folder, val_batches), copies.of_model(self.model)
-            Coordinator.of(trainer).found_peak = peak
-            datamodule = copies.of_data(self._datamodule)
+            trainer, model = self._stand_in(driver, folder, val_batches), model_copy.of_model(self.source)
+            coordinator = Coordinator.of(trainer)
+            coordinator.found_peak, coordinator.is_search_settled = peak, True
+            vars(model).update(dict.fromkeys(self._stubbed, _do_nothing))
+            datamodule = data_copy.of_data(self._datamodule)
             for source in (model, datamodule) if datamodule is not None else (model,):
                 rehearsal.spare_loaders(source, "train_dataloader", "val_dataloader")
             if datamodule is not None:
                 self._set_up_once(datamodule)
-            trainer.fit(model, *map(rehearsal.own_copy, self._loaders), datamodule=datamodule)
-        is_large = sum(each.numel() for each in model.parameters()) > _LARGE_MODEL
-        del trainer, model
-        if is_large:  # A Trainer and its model refer to each other. For small ones this would cost more than a trial.
-            gc.collect()
+            loaders = [data_copy.of_data(each) if is_a(each, CombinedLoader) else each for each in self._loaders]
+            with trials.marked(trainer):
+                trainer.fit(model, *loaders, datamodule=datamodule)
 
     def _set_up_once(self, datamodule: Any) -> None:
         """Set the datamodule up in the first trial only. Later trials get copies of what that one loaded."""
@@ -74,7 +82,7 @@ class TrialRunner:
             setup(stage=stage)
             hooks = ("setup", "teardown", "train_dataloader", "val_dataloader", "trainer")
             own = {name: value for name, value in vars(datamodule).items() if name not in hooks}
-            vars(self._datamodule).update(copies.of_data(own))
+            vars(self._datamodule).update(data_copy.of_data(own))
             self._data_is_set_up = True
 
         datamodule.teardown = _do_nothing
@@ -83,7 +91,10 @@ class TrialRunner:
             datamodule.prepare_data = _do_nothing
 
     def close(self) -> None:
-        if self._data_is_set_up:
+        gc.collect()
+        if self._has_frozen:
+            gc.unfreeze()
+        if self._data_is_set_up and not self._is_within_fit:
             self._datamodule.teardown("fit")
 
     def _stand_in(self, driver: Callback, folder: str, val_batches: int | None) -> Any:
@@ -95,14 +106,15 @@ class TrialRunner:
         process = strategy.process_dataloader
 
         def process_own_copy(loader: Any) -> Any:
-            loader = copies.of_data(loader, is_read=True)
+            loader = data_copy.of_data(loader, is_read=True)
             if stand_in.validating and val_batches and real.limit_val_batches == 1.0:
-                copies.spread(loader)
+                data_copy.spread(loader)
             return process(loader)
 
         strategy.process_dataloader = process_own_copy
         options = rehearsal.options_like(real, driver)
         options["callbacks"] = [each for each in options["callbacks"] if not is_a(each, StochasticWeightAveraging)]
+        options["enable_checkpointing"] = real.checkpoint_callback is not None  # The driver makes it save nothing.
         stand_in = package.Trainer(
             **options,
             **internals.constructor_options(real),
@@ -112,10 +124,17 @@ class TrialRunner:
             gradient_clip_val=real.gradient_clip_val,
             gradient_clip_algorithm=real.gradient_clip_algorithm,
             limit_val_batches=real.limit_val_batches if val_batches is None else val_batches,
-            logger=package.loggers.logger.DummyLogger() if real.loggers else False,  # Modules call self.logger.
+            logger=[_silent_logger(package, folder) for _ in real.loggers] or False,  # Modules call self.logger.
             default_root_dir=folder,
         )
+        internals.use_running_processes(stand_in)
         return stand_in
+
+
+def _silent_logger(package: Any, folder: str) -> Any:
+    """Return a logger that logs nothing, and whose folders are all the given one."""
+    folders = dict.fromkeys(("root_dir", "log_dir", "save_dir"), folder)
+    return type("TrialLogger", (package.loggers.logger.DummyLogger,), folders)()
 
 
 def _do_nothing(*args: Any, **kwargs: Any) -> None:

@@ -1,12 +1,15 @@
 """The peak search on real processes, which it has to start itself. test_devices.py judges what each rank writes."""
 
+import json
+import sys
 import warnings
+from pathlib import Path
 
 import torch
 from lightning.pytorch import seed_everything
 from lightning.pytorch.strategies import ModelParallelStrategy
 
-from lightning_lr import Linear, ScheduleCallback, find_peak
+from lightning_lr import AutoPeak, Linear, ScheduleCallback, find_peak
 from tests.harness import SHARDS_ON_CPU, loader, on, trainer_with
 from tests.programs.two_ranks import report
 from tests.programs.two_ranks_recovering import Network, weights
@@ -37,8 +40,31 @@ def run(kind, apply):
     report(f"{kind}_{apply}", trainer.global_rank, result)
 
 
-if __name__ == "__main__":
+class Reporting(Scored):
+    """It reports from within the fit, since a spawned process ends with that."""
+
+    def on_train_end(self):
+        search = self.trainer.callbacks[0].peak_search
+        result = {"weights": weights(self.trainer), "peak": search and search.peak}
+        report(f"{self.kind}_{'auto' if search else 'given'}", self.global_rank, result)
+
+
+def run_auto(kind):
+    for peak in (AutoPeak(cost=60), None):
+        seed_everything(0)
+        peak = peak or json.loads(Path(f"{kind}_auto.rank0.json").read_text())["peak"]
+        strategy = ModelParallelStrategy(2, 1) if kind == "fsdp2" else kind
+        trainer = trainer_with(ScheduleCallback(Linear(), peak=peak), max_steps=8, devices=2, strategy=strategy)
+        trainer.fit(Reporting(kind), loader(100), loader(2))
+        if torch.distributed.is_initialized():
+            torch.distributed.barrier()
+
+
+if __name__ == "__main__" and sys.argv[1:] == ["spawn"]:
+    run_auto("ddp_spawn")
+elif __name__ == "__main__":
     warnings.simplefilter("ignore")
     for kind in ("ddp", *["fsdp2"] * SHARDS_ON_CPU):
         for apply in (False, True, None):
             run(kind, apply)
+        run_auto(kind)

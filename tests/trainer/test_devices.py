@@ -204,3 +204,11 @@ def test_all_ranks_find_one_peak_and_the_search_leaves_nothing_behind(searching,
     assert trials[1] == [2.0, 1, None]
     assert applied["rates"] == close([peak * (1 - step / 20) for step in range(20)])
     assert (unapplied["search"], unapplied["weights"]) == (applied["search"], plain["weights"])
+
+
+@pytest.mark.parametrize("kind", ["ddp", "ddp_spawn", pytest.param("fsdp2", marks=sharding)])
+def test_peak_auto_trains_as_the_found_peak_does(searching, kind, tmp_path):
+    results = launched(tmp_path, "spawn", program="two_ranks_searching.py") if kind == "ddp_spawn" else searching
+    auto, given = (results(f"{kind}_{name}") for name in ("auto", "given"))
+    assert auto["peak"] != 0.01
+    assert auto["weights"] == given["weights"]

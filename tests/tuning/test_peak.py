@@ -3,7 +3,6 @@ import math
 import os
 import random
 import signal
-import threading
 from functools import partial
 from pathlib import Path
 
@@ -85,8 +84,11 @@ def test_it_finds_a_known_peak_within_the_cost(start, capsys):
     assert sum(len(used(run[0])) for run in model.runs) + len(model.validated) == search.cost <= 160
     assert (search.trials[0].peak, search.monitor, search.warnings) == (start, "val_loss", [])
     assert capsys.readouterr().out == f"{search}\n"
+    assert (search.verdict, search.applied) == ("clear", True)
+    assert search.good_range[0] < BEST < search.good_range[1] <= 8 * search.good_range[0]
 
 
+@pytest.mark.filterwarnings("ignore:lightning_lr. Near a blow-up")
 def test_on_a_real_problem_it_ends_near_the_best_of_full_runs():
     class Regression(LightningModule):
         def __init__(self, lr):
@@ -225,7 +227,7 @@ def test_a_time_budget_is_measured():
 
 def test_trials_have_the_trainers_clipping_accumulation_and_precision():
     class Observed(Known):
-        def on_train_end(self):
+        def on_train_epoch_end(self):
             self.validated.append(
                 (self.weights[0][0].item(), self.weights[0].dtype, self.trainer.fit_loop.total_batch_idx)
             )
@@ -250,7 +252,8 @@ def test_several_optimizers(limit):
     model = Two((1.0, 0.5))
     model.automatic_optimization = False
     search, *_ = searched(model=model, batches=640, **limit)
-    assert [used(each) for each in model.runs[1]] == [falling(18, 4), falling(18, 2)]
+    batches = search.trials[1].steps // (2 if limit["max_steps"] > 0 else 1)
+    assert [used(each) for each in model.runs[1]] == [falling(batches, 4), falling(batches, 2)]
     assert BEST / 2 < search.peak < BEST
     assert search.cost <= search.run_steps / 4
 
@@ -299,14 +302,17 @@ def test_a_large_validation_set_is_sampled_across_its_length():
         ({"model": lambda: Known(metric=1.0)}, "Flat result"),
         ({"max_steps": 160}, "Run too short: the cost allows trials of only 4 steps"),
         ({"max_steps": 4}, "the cost allows no trial"),
-        ({"max_steps": 1280, "batches": 20}, "may overfit: it passes over its data 64 times"),
+        ({"max_steps": 1280, "batches": 20}, "passes over its data 64 times"),
         ({"model": lambda: Known(metric=math.nan)}, "every trial blew up"),
     ],
 )
-def test_it_says_when_not_to_trust_it(options, warning):
+def test_it_says_when_not_to_trust_it(options, warning, capsys):
     with pytest.warns(UserWarning, match="lightning_lr") as caught:
         search, *_ = searched(**options | {"model": options.get("model", Known)()})
-    assert any(warning in str(each.message) for each in caught)
+    assert sum(warning in str(each.message) for each in caught) == 1
+    assert warning not in " ".join(capsys.readouterr().out.split())
+    assert search.verdict != "clear"
+    assert search.good_range[0] <= search.peak <= search.good_range[1]
     assert warning in " ".join(str(search).split())
     assert search.cost <= search.run_steps / 4
 
@@ -442,7 +448,9 @@ def test_the_result_saves_and_draws_itself():
     for kind in ("png", "svg", "csv"):
         search.save(f"search.{kind}")
     assert Path("search.png").read_bytes()[:4] == search._repr_png_()[:4] == b"\x89PNG"
-    assert "val_loss after 18 steps" in Path("search.svg").read_text()
+    picture = Path("search.svg").read_text()
+    assert all(words in picture for words in ("val_loss after 18 steps", "(clear, applied)", "good range", ">0.1<"))
+    assert "mathdefault" not in picture
     with open("search.csv") as file:
         assert [float(row["peak"]) for row in csv.DictReader(file)] == [trial.peak for trial in search.trials]
 
@@ -459,24 +467,29 @@ def test_a_run_of_unknown_length_takes_a_cost_in_steps():
     assert BEST / 2 < searched(ScheduleCallback(), search={"cost": "160 steps"}, **options)[0].peak < BEST
 
 
-def locked():
+def drawing():
     model = Known()
-    model.lock = threading.Lock()
+    model.source = (each for each in range(10))
     return model
 
 
 def borrowing():
-    model = Known()
-    model.configure_optimizers = lambda: SGD(model.groups())
+    """A method of its class reaches the original, which no copy can change."""
+
+    class Borrowing(Known):
+        def configure_optimizers(self):
+            return SGD(model.groups())
+
+    model = Borrowing()
     return model
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        (lambda: {"strategy": "ddp_spawn", "devices": 2}, "does not work under this DDPStrategy"),
+        (lambda: {"strategy": "ddp_spawn", "devices": 2}, 'does not work under this DDPStrategy.*peak="auto"'),
         (lambda: {"batches": (each for each in range(1000))}, "can be read only once"),
-        (lambda: {"model": locked()}, "copy.deepcopy fails"),
+        (lambda: {"model": drawing()}, "holds a generator"),
         (lambda: {"model": borrowing()}, "gave the original's parameters"),
         (lambda: {"model": Known((0.0,))}, "it is 0"),
         (lambda: {"search": {"cost": "2h"}}, "cost='7200s' is not valid"),

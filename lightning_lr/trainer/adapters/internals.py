@@ -1,12 +1,14 @@
 """Lightning's private attributes. Only this file and the workarounds touch them, and a test pins each use."""
 
-import operator
+import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, Protocol
 
 import lightning
 import torch
 from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.plugins.environments import SLURMEnvironment  # type: ignore[attr-defined]
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch.optim import Optimizer
 
@@ -16,6 +18,7 @@ REQUIRED = {
         "_accelerator_connector.is_distributed",
         "_accelerator_connector._layer_sync",
         "_accelerator_connector.use_distributed_sampler",
+        "_checkpoint_connector._hpc_resume_path",
         "_checkpoint_connector._loaded_checkpoint",
         "_checkpoint_connector.dump_checkpoint",
         "_logger_connector._callback_metrics",
@@ -23,6 +26,7 @@ REQUIRED = {
         "_logger_connector._first_loop_iter",
         "_logger_connector.log_metrics",
         "fit_loop._data_fetcher",
+        "fit_loop._data_source",
         "fit_loop.epoch_progress.total.processed",
         "fit_loop.epoch_loop._batches_that_stepped",
         "fit_loop.epoch_loop._results",
@@ -36,8 +40,9 @@ REQUIRED = {
         "fit_loop.epoch_loop.val_loop._stage",
         "fit_loop.epoch_loop.val_loop._trainer_fn",
         "precision_plugin._clip_gradients",
+        "strategy._launcher",
     ),
-    "LightningModule": ("_current_fx_name",),
+    "LightningModule": ("_current_fx_name", "_metric_attributes"),
     "DDPStrategy": ("_start_method",),
     "ModelParallelStrategy": ("_data_parallel_size",),
     "MLFlowLogger": ("_tracking_uri",),
@@ -70,6 +75,7 @@ OF_OTHER_LIBRARIES = {
     "_orig_mod": "torch._dynamo.eval_frame",
     "_reduce_lr": "torch.optim.lr_scheduler",
     "_step_supports_amp_scaling": "torch.amp.grad_scaler",
+    "_torchdynamo_orig_callable": "torch._dynamo.eval_frame",
     "_utils": "torch",
     "_version": "torch.autograd.grad_mode",
 }
@@ -84,7 +90,8 @@ def probe(*parts: object) -> None:
         lightnings = _classes_of_lightning(part)
         for name, path in ((cls.__name__, path) for cls in lightnings for path in REQUIRED.get(cls.__name__, ())):
             try:
-                operator.attrgetter(path)(part)
+                *owners, last = path.split(".")
+                inspect.getattr_static(functools.reduce(getattr, owners, part), last)  # A property is not run.
             except AttributeError:
                 raise RuntimeError(
                     f"lightning_lr needs {name}.{path}, which Lightning {lightning.__version__} does not have. "
@@ -362,6 +369,33 @@ def uncompiled(model: Any) -> Any:
 def forget_workers(loader: Any) -> None:
     """Keep the copy of a loader from reading from the persistent workers of the original."""
     vars(loader)["_iterator"] = None
+
+
+def source_of_compiled(function: Any) -> Any:
+    """Return the function that `torch.compile` was given, or None if this is no compiled function."""
+    return vars(function).get("_torchdynamo_orig_callable")
+
+
+def forget_logged_metrics(model: Any) -> None:
+    """Let a copied module look its torchmetrics up again. Lightning knows them by the ids of the original's."""
+    vars(model)["_metric_attributes"] = None
+
+
+def given_loaders(trainer: Trainer) -> tuple[Any, Any, Any]:
+    """Return the training loaders, the validation loaders and the datamodule that the running fit was given."""
+    sources = trainer.fit_loop._data_source, trainer.fit_loop.epoch_loop.val_loop._data_source
+    train, val = (None if source.is_module() else source.instance for source in sources)
+    return train, val, trainer.datamodule  # type: ignore[attr-defined]
+
+
+def checkpoint_to_resume(trainer: Trainer) -> Any:
+    """Return the checkpoint that the next fit will resume by itself: one that was set, or that of a SLURM requeue."""
+    return trainer.ckpt_path or (trainer._checkpoint_connector._hpc_resume_path if SLURMEnvironment.detect() else None)
+
+
+def use_running_processes(trainer: Trainer) -> None:
+    """Keep a Trainer from starting processes, because it is made within one that is running."""
+    vars(trainer.strategy)["_launcher"] = None
 
 
 def takes_load_hooks(optimizer: Optimizer) -> bool:

@@ -1,6 +1,7 @@
 """Serves all rules of a Trainer together, through one call of `fit`."""
 
 import copy
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,7 @@ from lightning.pytorch import Callback, Trainer
 from torch.optim import Optimizer
 
 from lightning_lr.control.history import Event
+from lightning_lr.control.saved_search import SavedSearch
 from lightning_lr.trainer import checkpoint
 from lightning_lr.trainer.adapters import internals, other_callbacks
 from lightning_lr.trainer.binding import stock_schedulers
@@ -19,6 +21,7 @@ from lightning_lr.trainer.fit.fit import Fit
 from lightning_lr.trainer.fit.hyperparameters import PlanInTensorBoard
 from lightning_lr.trainer.messages import Warner, announce
 from lightning_lr.trainer.plateau.best_weights import BestWeights
+from lightning_lr.trainer.rule import searched_among
 from lightning_lr.trainer.state.trials import in_trial
 from lightning_lr.trainer.workarounds import finished_epoch, late_groups, repeated_batch
 
@@ -45,6 +48,10 @@ class Coordinator:
         self._plan_logs: list[PlanInTensorBoard] = []
         self.fit: Fit | None = None
         self.found_peak: float | None = None  # The result of a search, until a fit has started with it.
+        self._search: SavedSearch | None = None
+        self._searched_model: Callable[[], object] | None = None  # A weak reference.
+        self.unsharded: Any = None  # A copy of the model, for the search of `peak="auto"`.
+        self.is_search_settled = False
 
     @property
     def claims(self) -> list[Claim]:
@@ -56,7 +63,8 @@ class Coordinator:
         latest = cls.latest(trainer) or cls(None, {})
         if latest._trainer is None:
             earlier, latest = latest, cls(trainer, latest._states, latest._best_weights)
-            latest.found_peak, vars(trainer)[_ON_THE_TRAINER] = earlier.found_peak, latest
+            latest.found_peak, latest._search = earlier.found_peak, earlier._search
+            latest._searched_model, vars(trainer)[_ON_THE_TRAINER] = earlier._searched_model, latest
         return latest
 
     @staticmethod
@@ -81,6 +89,17 @@ class Coordinator:
         if self.fit is None and (self._trainer is not None or not self.claims):
             self._states = self._states | {key: state}
 
+    def take_search(self, model: object, search: SavedSearch) -> None:
+        """Keep the result of a search for the next fit of that model."""
+        self.found_peak, self._search = search.peak if search.applied else None, search
+        self._searched_model = weakref.ref(model)
+
+    def peak_found_for(self, model: object) -> float | None:
+        return self.found_peak if self._was_searched(model) else None
+
+    def _was_searched(self, model: object) -> bool:
+        return self._searched_model is None or self._searched_model() is internals.uncompiled(model)
+
     def bind(self, callback: Callback) -> Launch:
         """Give each rule its groups. Call it while the optimizers hold the launched values, and not a checkpoint's."""
         if callback not in other_callbacks.callbacks_of(self._trainer):  # A wrapper forwards the hooks to it.
@@ -104,9 +123,13 @@ class Coordinator:
         internals.probe(*self._trainer.callbacks)  # Some callbacks have all their attributes only now.
         launch = self.bind(callback)
         launch.settle_peaks(bool(self._states), self._warn)
+        if not self._was_searched(self._trainer.lightning_module):
+            self._warn("The peak search was for another model, so this one keeps its own rate. Search for it too.")
+            self.found_peak = self._search = None
         fit = Fit(self._trainer, launch, self._states, self._best_weights, self.found_peak, self._warn)
-        for rule in fit.rules:
-            if self.found_peak is not None and rule.rule.sets_rate:
+        fit.search = self._search or fit.search
+        for rule, is_searched in zip(fit.rules, searched_among([rule.rule for rule in fit.rules]), strict=True):
+            if self.found_peak is not None and is_searched:
                 rule.controller.record("peak_searched", peak=self.found_peak)
             if rule.resumed.saved is None and rule.rule.sets_rate and launch.resumed:
                 announce(stock_schedulers.take_over_plateau(rule.engine, self._saved_schedulers))
@@ -114,7 +137,8 @@ class Coordinator:
 
     def start(self, callback: Callback) -> None:
         if self.fit is None:
-            self.fit, self.found_peak = self.plan(callback), None
+            self.fit = self.plan(callback)
+            self.found_peak = self._search = self._searched_model = None
             while self._early_requests:
                 self.request(*self._early_requests.pop(0))
             self.fit.start()
@@ -169,7 +193,7 @@ class Coordinator:
             self._launch.remove_hooks()
         while self._plan_logs:
             self._plan_logs.pop().close()
-        self._trainer = None
+        self._trainer = self.unsharded = None
 
     def claim_of(self, callback: Callback) -> Claim | None:
         return next((claim for claim in self.claims if claim.callback is callback), None)
@@ -188,6 +212,12 @@ class Coordinator:
             return copy.deepcopy(self.fit.rule_of(callback).controller.events)
         state = self.state_of(callback)
         return checkpoint.decode(state).rule.state.history.events if state else []
+
+    def search_of(self, callback: Callback) -> SavedSearch | None:
+        if self.fit is not None or self._search is not None:
+            return self._search if self.fit is None else self.fit.search
+        state = self.state_of(callback)
+        return checkpoint.decode(state).loop.search if state else None
 
     def complete_checkpoint(
         self, trainer: Trainer, callback: Callback, saved: dict[str, Any], from_helper: bool

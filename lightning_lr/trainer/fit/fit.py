@@ -48,6 +48,7 @@ class Fit:
         self._restored_at: int | None = None  # The count of batches when the best weights last came back.
         found = [self._state_to_continue(claim, states) for claim in launch.claims]
         self._saved = saved = next(filter(None, found), None)
+        self.search = next((each.loop.search for each in found if each and each.loop.search), None)
         self._earlier_late = {group.place for group in saved.loop.late_groups} if saved else set()
         self.run_length = RunLength(trainer, saved)
         self.tracker = LoopTracker(self, self._first_position(), self.run_length.counts_batches)
@@ -299,6 +300,8 @@ class Fit:
             ahead_at=None if position is tracker.position else internals.batches_in_epoch(trainer),
             handed_to_swa=rule.guard.handed_to_swa,
             found_factor=rule.engine.binding.found_factor,
+            search=self.search if rule.rule.sets_rate else None,
+            given_peak=rule.rule.peak if self.search else None,
         )
         progress, ahead = rule.controller.progress, position.batches != rule.batches_counted
         if rule.meter is not None:

@@ -19,14 +19,28 @@ _NEGLIGIBLE_THRESHOLD = 1e-4
 
 def check_mode(trainer: Trainer, monitor: str, mode: str, warn: Callable[[str], object]) -> None:
     """Warn of a mode that goes against the metric. Call it once the metric has been logged."""
-    higher, source = getattr(internals.logged_metric(trainer, monitor), "higher_is_better", None), "torchmetrics"
-    if higher is None:
-        higher, source = _by_name(monitor), "its name"
-    if higher is not None and higher != (mode == "max"):
+    warn_of_mode(monitor, mode, declared_direction(trainer, monitor), warn)
+
+
+def declared_direction(trainer: Trainer, monitor: str) -> bool | None:
+    """Return the `higher_is_better` of a logged torchmetrics object."""
+    return getattr(internals.logged_metric(trainer, monitor), "higher_is_better", None)
+
+
+def direction(monitor: str, declared: bool | None) -> tuple[bool | None, str]:
+    """Return whether higher is better for a metric, if that is known, and how it is known."""
+    return (_by_name(monitor), "its name") if declared is None else (declared, "torchmetrics")
+
+
+def warn_of_mode(monitor: str, mode: str, declared: bool | None, warn: Callable[[str], object]) -> bool:
+    """Warn of a mode that goes against the metric, and say whether it did."""
+    higher, source = direction(monitor, declared)
+    if is_wrong := higher is not None and higher != (mode == "max"):
         warn(
             f"The mode for {monitor!r} is {mode!r}, but by {source} {'higher' if higher else 'lower'} is better. "
             f"Pass mode={'max' if higher else 'min'!r}, unless you mean it."
         )
+    return is_wrong
 
 
 def _by_name(monitor: str) -> bool | None:

@@ -11,6 +11,8 @@ from torch import Tensor
 from lightning_lr.optim.tensors import mapped
 from lightning_lr.trainer.state import random_state
 
+BATCHES_COMPARED = 4
+
 
 class _Parked:
     """A tensor on the host that knows its device."""

@@ -13,13 +13,12 @@ from lightning_lr.control.damage import Comparison
 from lightning_lr.trainer.adapters import internals, ranks
 from lightning_lr.trainer.messages import Warner
 from lightning_lr.trainer.recovery import evidence
-from lightning_lr.trainer.recovery.batches import KeptBatch
+from lightning_lr.trainer.recovery.batches import BATCHES_COMPARED, KeptBatch
 from lightning_lr.trainer.recovery.evidence import Evidence
 from lightning_lr.trainer.recovery.replay import CannotReplay, Replay
 from lightning_lr.trainer.recovery.snapshots import SavedStep
 from lightning_lr.trainer.state.training_state import TrainingState
 
-_BATCHES_COMPARED = 4
 _MOST_BATCHES_OF_A_STEP = 32
 _TINY_SCALE = 2.0**-10  # No gradient that is sound overflows at this scale.
 
@@ -37,7 +36,7 @@ class Inspector:
 
     def __init__(self, trainer: Trainer, state: TrainingState, warn: Warner) -> None:
         self._trainer, self._training_state, self._warn = trainer, state, warn
-        self.recent: deque[KeptBatch] = deque(maxlen=_BATCHES_COMPARED)
+        self.recent: deque[KeptBatch] = deque(maxlen=BATCHES_COMPARED)
         self._of_this_step: deque[KeptBatch] = deque(maxlen=_MOST_BATCHES_OF_A_STEP)
         self.last_applied: KeptBatch | None = None
         self._replay: Replay | None = None

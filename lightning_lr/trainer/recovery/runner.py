@@ -193,6 +193,7 @@ class RecoveryRunner:
         self._detector.skips_in_a_row = 0
         self._check.unread_losses = step.losses
         self._inspector.last_applied = self._inspector.recent[-1]
+        self._snapshots.lend_batch(self._inspector.recent[-1])
         if step.spoiled_buffers:
             self._check.forward_state.put_back(only_spoiled=True)
         if self._judges_by_loss and self._detector.suspects_loss and not self._rewind_if_damaged():

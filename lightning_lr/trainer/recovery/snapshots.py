@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from lightning_lr.control.divergence import WINDOW
-from lightning_lr.trainer.recovery.batches import KeptBatch
+from lightning_lr.trainer.recovery.batches import BATCHES_COMPARED, KeptBatch
 from lightning_lr.trainer.state.training_state import SavedState
 
 _PROVEN_AFTER = 16  # Steps. Trouble often begins a little before the loss shows it.
@@ -53,6 +53,11 @@ class Snapshots:
         self._last_moved = saved.step
         if saved.step == 0 or saved.step > _EARLY_SNAPSHOTS * self._interval:
             self._first = None if saved.step else saved
+
+    def lend_batch(self, batch: KeptBatch) -> None:
+        """Give a snapshot that has no batches before it, as the first has not, those that follow it."""
+        if len(batches := self._latest[-1].batches) < BATCHES_COMPARED:
+            batches.append(batch.on_host())
 
     def candidates(self, step: float) -> list[SavedStep]:
         """Return the snapshots, the best one to go back to first: the newest that has stood for a while."""

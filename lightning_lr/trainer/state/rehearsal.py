@@ -37,8 +37,9 @@ def options_like(real: Trainer, first: Callback) -> dict[str, Any]:
     """Return arguments for a Trainer that has the plan of the real one, and none of its output."""
     from_module = [callback for callback, spec in specs_in(real) if spec.origin in ("mixin", "helper")]
     scheduled = other_callbacks.find(real, GradientAccumulationScheduler) is not None
+    shared = {id(real): real, id(real.lightning_module): real.lightning_module}  # A callback holds the module's `log`.
     return {
-        "callbacks": [first, *(copy.deepcopy(c) for c in shaping_the_plan(real) if c not in from_module)],
+        "callbacks": [first, *(copy.deepcopy(c, dict(shared)) for c in shaping_the_plan(real) if c not in from_module)],
         "max_epochs": real.max_epochs,
         "max_steps": real.max_steps,
         "limit_train_batches": real.limit_train_batches,

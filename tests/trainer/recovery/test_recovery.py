@@ -198,7 +198,7 @@ def test_a_healthy_step_waits_for_the_device_once(name):
     seen, record = recorded(lambda trainer: waits.count)
     with waits:
         guarded(Network(**settings), record, steps=14, recovery=every_16(), **options())
-    assert seen[14] - seen[4] == 10
+    assert seen[14] - seen[5] == 9
 
 
 def test_a_burst_of_bad_batches_is_only_skipped():

@@ -147,6 +147,14 @@ def test_weights_that_have_learnt_another_task_are_not_harmed():
     assert guarded(Turning({55: 20}), steps=150).rewinds == []
 
 
+def test_the_first_weights_are_not_better_just_because_a_new_task_surprises_the_present_ones():
+    class Surprised(Harmed):
+        def training_step(self, batch):
+            return super().training_step(batch) + 30 * (batch >= 50 and self.weight.item() < 0)
+
+    assert guarded(Surprised(gradient=dict.fromkeys(range(50, 70), 100)), steps=70).rewinds == []
+
+
 def test_a_counter_in_a_buffer_is_no_harm():
     class Warming(Harmed):
         def training_step(self, batch):

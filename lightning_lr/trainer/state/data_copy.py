@@ -1,13 +1,12 @@
-"""Copies of the model and the data for one trial. They share the data, but no position or random state."""
+"""Copies the data for one trial. The copies share the samples, but no position or random state."""
 
 import copy
 import random
 from collections.abc import Iterator
-from types import MethodType
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningDataModule, LightningModule
+from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset, Sampler
 
@@ -15,24 +14,6 @@ from lightning_lr.trainer.adapters import internals
 from lightning_lr.trainer.adapters.other_callbacks import is_a
 
 _MOST_ITEMS_SEARCHED = 100  # A longer list is data, and not a collection of loaders.
-
-
-def of_model(model: LightningModule) -> LightningModule:
-    data = [each for each in vars(model).values() if isinstance(each, Dataset | DataLoader)]
-    copies: dict[int, Any] = {}
-    for each in data:
-        of_data(each, copies)
-    try:
-        twin = copy.deepcopy(model, copies)
-        # LightningCLI's --optimizer is built early, and lies within a method that it gives the model.
-        if isinstance(method := vars(model).get("configure_optimizers"), MethodType):
-            vars(twin)["configure_optimizers"] = MethodType(copy.deepcopy(method.__func__, copies), twin)
-        return twin
-    except Exception as error:
-        raise ValueError(
-            f"Each trial trains a copy of the model, and copy.deepcopy fails on it: {error} Create what cannot be "
-            "copied in setup() or configure_model(), and search before any other call of the Trainer."
-        ) from error
 
 
 def of_data(item: Any, copies: dict[int, Any] | None = None, *, is_read: bool = False) -> Any:
@@ -65,7 +46,7 @@ def _with_own_attributes(item: Any, copies: dict[int, Any]) -> Any:
     for name, inner in list(vars(twin).items()):
         holds_position = (is_stream and isinstance(inner, Iterator)) or name in ("sampler", "batch_sampler")
         vars(twin)[name] = of_data(inner, copies, is_read=holds_position)
-    if isinstance(twin, DataLoader):
+    if isinstance(twin, DataLoader) or is_a(twin, CombinedLoader):
         internals.forget_workers(twin)
     return twin
 

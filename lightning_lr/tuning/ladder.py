@@ -1,0 +1,157 @@
+"""Spends the cost of a search on rungs of ever longer trials, and follows how the best peak drifts with the length.
+
+It sees only numbers. `make bench-peak` measures these rules.
+"""
+
+import math
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from lightning_lr.tuning import search
+from lightning_lr.tuning.search import Result, Results
+
+USUAL_DRIFT = 0.14  # The best peak falls as the length to this power. It is our fit to the logs of arXiv:2501.18965.
+TRUSTED_TRIAL = 12  # Steps.
+MANY_PASSES = 20  # Over the training data. From here on a run may overfit.
+
+_STEEP_DRIFT = 0.45  # A smaller measured drift is noise.
+_SHORTEST_TRIAL = 2
+_VALIDATION_SHARE = 1 / 6  # Of a trial's cost, at most.
+_LEARNT, _FITS_BETTER = 0.02, 0.01  # The shares by which the score and the training loss must beat no training.
+_NO_RATE = 1e-6  # Times the lowest peak. A trial at that rate stands for the untrained model.
+
+
+class Limits(NamedTuple):
+    """What a search may spend, and what it needs to know of the run. All figures are in steps."""
+
+    allowed: float
+    run_steps: int
+    longest_trial: int
+    steps_per_batch: float = 1
+    val_batches: tuple[float, ...] = ()  # Of each loader.
+    passes: float = 0
+
+
+@dataclass
+class Rung:
+    """Trials of one length. They end with the same validation batches, so that their scores compare."""
+
+    steps: int
+    val_batches: int
+    cost: float  # Of one trial.
+    results: Results = field(default_factory=dict)
+    untrained: Result | None = None
+
+    @property
+    def has_a_score(self) -> bool:
+        return any(each.score < math.inf for each in self.results.values())
+
+
+RunTrial = Callable[[float, Rung, bool], tuple[Result, float]]
+"""Takes a peak, the rung and whether the trial is one of the search's own. Returns its result and its real cost."""
+
+
+class Ladder:
+    """Runs the trials of one search."""
+
+    def __init__(self, limits: Limits, start: float, run_trial: RunTrial) -> None:
+        self._limits, self._start, self._run_trial = limits, start, run_trial
+        self._left = limits.allowed
+        self.rungs: list[Rung] = []
+        self.has_learnt = False
+
+    def climb(self) -> None:
+        plan = _plan(self._limits)
+        for number, (share, most_trials) in enumerate(plan):
+            rung = self._rung(self._left / most_trials if share is None else share * self._limits.allowed)
+            scored = [each for each in self.rungs if each.has_a_score]
+            if self.rungs and (rung.steps < 1.5 * self.rungs[-1].steps or not scored):
+                return
+            self.rungs.append(rung)
+            guess = peak_for(scored, rung.steps) if scored and self.has_learnt else None
+            self._fill(rung, guess, 2 * most_trials if number == len(plan) - 1 else most_trials)
+            self.has_learnt = self.has_learnt or (rung.has_a_score and self._beats_no_training(rung))
+
+    def _rung(self, cost: float) -> Rung:
+        limits = self._limits
+        wanted = _VALIDATION_SHARE * cost / limits.steps_per_batch / max(len(limits.val_batches), 1)
+        val_batches = int(min(max(wanted, 1), max(limits.val_batches, default=0)))
+        val_cost = sum(min(each, val_batches) for each in limits.val_batches) * limits.steps_per_batch
+        per_batch = math.ceil(limits.steps_per_batch)
+        steps = min(max(int(max(cost - val_cost, _SHORTEST_TRIAL)) // per_batch, 1) * per_batch, limits.longest_trial)
+        return Rung(steps, val_batches, steps + val_cost)
+
+    def _fill(self, rung: Rung, guess: float | None, most_trials: int) -> None:
+        """Run trials around a guess. Without one, walk from the best peak so far, or from the optimizer's rate."""
+        earlier = [each for each in self.rungs[:-1] if each.has_a_score]
+        start = search.best_of(earlier[-1].results) if earlier else self._start
+        is_rough = rung is not self.rungs[0] and self.rungs[-2].steps < 2 * TRUSTED_TRIAL
+        while self._left >= rung.cost - 1e-9 and (len(rung.results) < most_trials or self._is_still_walking(rung)):
+            peak = (
+                search.next_peak(rung.results, start)
+                if guess is None
+                else search.next_peak_near(rung.results, guess, is_rough)
+            )
+            if peak is None:
+                return
+            peak = peak if peak == self._start else float(f"{peak:.3g}")
+            rung.results[peak], cost = self._run_trial(peak, rung, True)
+            self._left -= cost
+
+    def _is_still_walking(self, rung: Rung) -> bool:
+        """Say whether the first rung has yet to pass the best peak. Its trials are the cheapest way to get there."""
+        is_first = rung is self.rungs[0]
+        return is_first and len(rung.results) < 10 and not (rung.has_a_score and search.is_bracketed(rung.results))
+
+    def _beats_no_training(self, rung: Rung) -> bool:
+        """Say whether the best trial beats the untrained model. One that beats a lower peak has shown that already."""
+        best, lowest = rung.results[search.best_of(rung.results)], min(rung.results)
+        if _beats(best, rung.results[lowest]):
+            return True
+        short = Rung(math.ceil(self._limits.steps_per_batch), rung.val_batches, 0)
+        short.cost = rung.cost - rung.steps + short.steps
+        if self._left < short.cost:
+            return best.has_learnt
+        is_alike = self._left >= rung.cost and rung is self.rungs[0]
+        rung.untrained, cost = self._run_trial(lowest * _NO_RATE, rung if is_alike else short, False)
+        self._left -= cost
+        if is_alike:
+            return _beats(best, rung.untrained)
+        return best.has_learnt and _beats(best, rung.untrained._replace(train_loss=best.train_loss))
+
+
+def _beats(result: Result, other: Result) -> bool:
+    """Say whether a trial scores better, and not by chance: a score can be noisy, so the training loss must agree."""
+    if other.score == math.inf:
+        return result.has_learnt
+    fit = other.train_loss - result.train_loss
+    scores_better = other.score - result.score > _LEARNT * abs(other.score)
+    return scores_better and (fit == 0 or fit > _FITS_BETTER * abs(other.train_loss))
+
+
+def _plan(limits: Limits) -> list[tuple[float | None, int]]:
+    """Return each rung's share of the cost for one trial, and its number of trials. The last shares out the rest."""
+    allowed = limits.allowed
+    if allowed >= 80 * TRUSTED_TRIAL and (allowed > limits.run_steps / 2 or allowed >= 3000):
+        return [(1 / 80, 7), (1 / 16, 4), (None, 3)]
+    if allowed >= 32 * TRUSTED_TRIAL / 2:
+        return [(1 / 32, 7), (None, 4)]
+    return [(None, 8)]
+
+
+def measured_drift(rungs: list[Rung]) -> float:
+    """Return the power of the length by which the best peak has fallen from rung to rung."""
+    if len(rungs) < 2:
+        return 0.0
+    lengths = [math.log(rung.steps) for rung in rungs]
+    return -statistics.linear_regression(lengths, [math.log(search.lowest_point(r.results)) for r in rungs]).slope
+
+
+def peak_for(rungs: list[Rung], steps: float, least_drift: float = USUAL_DRIFT) -> float:
+    """Return the likely best peak of a run of that many steps."""
+    measured = measured_drift(rungs)
+    steep = min(measured, 1) if measured > _STEEP_DRIFT else 0
+    drift = max(steep if len(rungs) > 2 else (steep + USUAL_DRIFT) / 2, least_drift)  # Two rungs are weak evidence.
+    return float(search.lowest_point(rungs[-1].results) / (steps / rungs[-1].steps) ** drift)

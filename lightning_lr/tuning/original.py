@@ -1,0 +1,30 @@
+"""Notices whether a trial has changed the user's own model."""
+
+from torch import nn
+from torch.nn.parameter import is_lazy
+
+from lightning_lr.optim.tensors import checksum
+from lightning_lr.trainer.state.forward_state import ForwardState
+
+
+class Original:
+    """Knows a model as it was before the search."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model, self._forward_state = model, ForwardState(model)
+        self._gradients = [each.grad for each in model.parameters()]
+        self._fingerprint = self._present_fingerprint()
+        self._forward_state.keep()
+
+    def _present_fingerprint(self) -> list[object]:
+        tensors = [*self._model.parameters(), *self._model.buffers()]
+        return [None if is_lazy(each) else (checksum(each), each.is_leaf and each.grad is None) for each in tensors]
+
+    def mend(self) -> bool:
+        """Say whether the model has changed. If so, put back what a stray forward or backward pass would change."""
+        if self._present_fingerprint() == self._fingerprint:
+            return False
+        self._forward_state.put_back()
+        for parameter, gradient in zip(self._model.parameters(), self._gradients, strict=False):
+            parameter.grad = gradient
+        return True
