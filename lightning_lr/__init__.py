@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from lightning_lr.report.dry_run import preview
     from lightning_lr.tuning.peak import find_peak
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "WSD",

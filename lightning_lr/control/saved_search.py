@@ -33,26 +33,27 @@ class SavedSearch:
     good_range: tuple[float, float] = field(default=(0.0, math.inf), kw_only=True)
     applied: bool = field(default=False, kw_only=True)
 
-    def to_dict(self) -> dict[str, Any]:
-        plain = {name: value for name, value in asdict(self).items() if not name.startswith("_")}
-        return plain | {"trials": [list(trial) for trial in self.trials], "good_range": list(self.good_range)}
 
-    @staticmethod
-    def from_fields(saved: Fields) -> "SavedSearch":
-        trials = [
-            Trial(each.number(0), each.count(1), None if each.raw(2) is None else each.number(2, -math.inf))
-            for each in saved.sections("trials")
-        ]
-        return SavedSearch(
-            saved.number("peak"),
-            saved.number("start"),
-            trials,
-            saved.count("cost"),
-            saved.count("run_steps") if saved.is_set("run_steps") else None,
-            saved.of_type("monitor", str),
-            saved.of_type("mode", str),
-            list(map(str, saved.items("warnings"))),
-            verdict=saved.one_of("verdict", get_args(Verdict)),
-            good_range=(saved.section("good_range").number(0), saved.section("good_range").number(1)),
-            applied=saved.of_type("applied", bool),
-        )
+def encode(search: SavedSearch) -> dict[str, Any]:
+    plain = {name: value for name, value in asdict(search).items() if not name.startswith("_")}
+    return plain | {"trials": [list(trial) for trial in search.trials], "good_range": list(search.good_range)}
+
+
+def decode(saved: Fields) -> SavedSearch:
+    trials = [
+        Trial(each.number(0), each.count(1), None if each.raw(2) is None else each.number(2, -math.inf))
+        for each in saved.sections("trials")
+    ]
+    return SavedSearch(
+        saved.number("peak"),
+        saved.number("start"),
+        trials,
+        saved.count("cost"),
+        saved.count("run_steps") if saved.is_set("run_steps") else None,
+        saved.of_type("monitor", str),
+        saved.of_type("mode", str),
+        list(map(str, saved.items("warnings"))),
+        verdict=saved.one_of("verdict", get_args(Verdict)),
+        good_range=(saved.section("good_range").number(0), saved.section("good_range").number(1)),
+        applied=saved.of_type("applied", bool),
+    )

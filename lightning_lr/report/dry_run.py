@@ -80,7 +80,7 @@ def preview(
             rehearsal.spare_loaders(source, "train_dataloader")
     if is_a(trainer.strategy, ModelParallelStrategy) and any(True for _ in model.parameters()):
         model.configure_model = lambda: None  # type: ignore[method-assign]  # Sharding needs the other processes.
-    with rehearsal.unnoticed(), warnings.catch_warnings(record=True) as caught:
+    with rehearsal.unnoticed(uses_cuda=False), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
             _stand_in(trainer, original).fit(
@@ -158,5 +158,6 @@ def _stand_in(real: Trainer, original: LightningModule) -> Any:
     )
     Coordinator.of(stand_in).found_peak = (Coordinator.latest(real) or Coordinator(None, {})).peak_found_for(original)
     Coordinator.of(stand_in).is_search_settled = True
+    internals.leave_out_sanity_check(stand_in)
     stand_in.fast_dev_run = other_callbacks.is_dev_run(real)
     return stand_in

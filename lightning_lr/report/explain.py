@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import lightning_lr.compat  # noqa: F401 (checkpoints name its classes)
-from lightning_lr.control import codec, describe
+from lightning_lr.control import codec, describe, saved_search
 from lightning_lr.control.adjustments.manual_scale import ManualScale
 from lightning_lr.control.adjustments.plateau_cuts import PlateauCuts
 from lightning_lr.control.adjustments.recovery import Recovery
@@ -80,7 +80,7 @@ class _ExplainedRule:
             "consumed": None if self.saved.run.budget is None else state.progress.consumed,
             "scale": self.scale.factor_at(state.progress) if self.scale else 1.0,
             "recovery": self.recovery and asdict(self.recovery),
-            "peak_search": self.loop.search and self.loop.search.to_dict(),
+            "peak_search": self.loop.search and saved_search.encode(self.loop.search),
             "values": {}
             if self.loop.handed_to_swa
             else {group.name: self.saved.values[group.place] for group in state.groups},

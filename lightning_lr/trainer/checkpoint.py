@@ -4,7 +4,7 @@ from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from lightning_lr.control import codec
+from lightning_lr.control import codec, saved_search
 from lightning_lr.control.fields import Fields
 from lightning_lr.control.plan import Place
 from lightning_lr.control.saved_search import SavedSearch
@@ -96,7 +96,7 @@ def encode_loop(loop: SavedLoop) -> dict[str, Any]:
         "scale_requested": loop.scale_requested,
         "scale_file_seen": loop.scale_file_seen,
         "found_factor": None if loop.found_factor == 1 else loop.found_factor,
-        "search": loop.search and loop.search.to_dict(),
+        "search": loop.search and saved_search.encode(loop.search),
         "given_peak": loop.given_peak,
         "tally": tally
         and {
@@ -157,7 +157,7 @@ def decode(state: Any) -> Saved:
             tally=_read_tally(loop.section("tally")) if "tally" in loop else None,
             scale_requested=_read_request(loop.section("scale_requested")) if "scale_requested" in loop else None,
             scale_file_seen=loop.of_type("scale_file_seen", str) if "scale_file_seen" in loop else None,
-            search=SavedSearch.from_fields(loop.section("search")) if "search" in loop else None,
+            search=saved_search.decode(loop.section("search")) if "search" in loop else None,
             given_peak=loop.number("given_peak") if "given_peak" in loop else None,
             found_factor=loop.number("found_factor", lowest=1e-308) if "found_factor" in loop else 1.0,
         ),

@@ -33,6 +33,8 @@ def search_peak(runner: TrialRunner, options: AutoPeak, *, apply: bool) -> PeakS
     """Search, print the table, and with `apply` hand the result to the fit of the runner's Trainer."""
     trainer, run = runner.trainer, run_info(runner)
     search = _Search(runner, run, options)
+    share = f", or {search.planned / run.steps:.0%} of the run" if run.steps else ""
+    say(f"Searching for the peak rate, from {run.peak:.3g}. This takes up to {search.planned:,} steps{share}.")
     hidden = trainer.progress_bar_callback is None or not trainer.is_global_zero
     with tqdm(desc="Peak search", total=search.planned, unit="step", leave=False, disable=hidden) as bar:
         result = search.run(bar, apply)
@@ -73,8 +75,6 @@ class _Search:
 
     def run(self, bar: Any, apply: bool) -> PeakSearch:
         run, self._bar = self._run, bar
-        share = f", or {self.planned / run.steps:.0%} of the run" if run.steps else ""
-        say(f"Searching for the peak rate, from {run.peak:.3g}. This takes up to {self.planned:,} steps{share}.")
         ladder = Ladder(self._limits, run.peak, self._try)
         try:
             ladder.climb()
@@ -113,6 +113,7 @@ class _Search:
     def _tell_the_time(self, outcome: Outcome, seconds: float, spent: float) -> None:
         if not self._has_told_the_time:
             per_step = outcome.seconds_per_step or seconds / max(spent, 1)
+            self._bar.clear()
             say(f"At this speed the search takes up to about {tqdm.format_interval(self.planned * per_step + 1)}.")
         self._has_told_the_time = True
 

@@ -59,7 +59,12 @@ class TrialRunner:
     def fit(self, driver: Callback, peak: float | None = None, val_batches: int | None = None) -> None:
         """Fit copies until `driver` stops the run. `val_batches` limits each validation loader."""
         gc.collect()  # A Trainer and its model refer to each other, so only this frees the last trial's.
-        with rehearsal.unnoticed(), warnings.catch_warnings(), tempfile.TemporaryDirectory() as folder:
+        uses_cuda = self.trainer.strategy.root_device.type == "cuda"
+        with (
+            rehearsal.unnoticed(uses_cuda=uses_cuda),
+            warnings.catch_warnings(),
+            tempfile.TemporaryDirectory() as folder,
+        ):
             warnings.simplefilter("ignore")  # The real fit gives them.
             trainer, model = self._stand_in(driver, folder, val_batches), model_copy.of_model(self.source)
             coordinator = Coordinator.of(trainer)

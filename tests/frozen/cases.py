@@ -5,6 +5,7 @@
 
 import json
 import math
+import os
 import sys
 import warnings
 from collections.abc import Callable
@@ -18,6 +19,7 @@ import yaml
 from lightning.pytorch.callbacks import Checkpoint, StochasticWeightAveraging
 
 from lightning_lr import (
+    AutoPeak,
     Constant,
     Cooldown,
     Cosine,
@@ -35,6 +37,7 @@ from lightning_lr.cli import ScheduleCLI
 from lightning_lr.compat import detectron, fairseq, paddle, timm, transformers
 from lightning_lr.trainer.fit.coordinator import Coordinator
 from tests.harness import QUIET, SGD, AdamW, Scripted, Toy, at_step, current, fit, loader, on, plain_optimizer, used
+from tests.trainer.recovery.runs import Harmed, every_16
 
 HALVING = Plateau(factor=0.5, patience=0)
 
@@ -150,6 +153,33 @@ def searched():
     return [ScheduleCallback(Linear()), on("on_fit_start", as_if_searched)], {"max_epochs": 4}
 
 
+def searched_by_itself():
+    model = Toy(metric=lambda module: 1 + math.log(-module.weights[0][0].item() / 0.3) ** 2)
+    return [ScheduleCallback(Linear(), peak=AutoPeak(cost=120))], {"model": model, "max_epochs": 4}
+
+
+def recovered_on_evidence():
+    """It is saved after a skip, a rise that was cleared and a rewind, and before the next rewind."""
+    model = Harmed({40: 50, 70: 500}, gradient={3: math.nan}, loss=dict.fromkeys(range(12, 20), 5.0))
+    return [ScheduleCallback(Linear()), every_16()], {"model": model, "max_epochs": 20, "val": None}
+
+
+def best_weights_due():
+    """It is saved when the best weights are due to come back, and has a frozen weight."""
+    model = Toy(metric=lambda module: abs(module.weights[0][0].item() + 4))
+    model.weights[2].requires_grad_(False)
+    rule = ScheduleCallback(plateau=Plateau(factor=0.25, patience=0, restore_best=True))
+    return [rule, Checkpoint()], {"model": model, "max_epochs": 5, "enable_checkpointing": True}
+
+
+def scaled_by_a_file():
+    """The file holds a factor that a later call has replaced."""
+    Path("scale.txt").write_text("0.5\n")
+    os.utime("scale.txt", (0, 0))
+    rule = ScheduleCallback(Linear(), scale_file="scale.txt")
+    return [rule, at_step(2, lambda trainer: rule.set_scale(0.1))], {"max_epochs": 4}
+
+
 def averaged():
     swa = StochasticWeightAveraging(0.1, swa_epoch_start=2, annealing_epochs=2, annealing_strategy="linear")
     return [ScheduleCallback(Linear()), swa], {"max_epochs": 4}
@@ -198,6 +228,10 @@ GOING_BACK = Plateau(factor=0.5, patience=0, window=2, max_cuts=2, restore_best=
 CHECKPOINTS = {
     "recovered": Case(20, recovered),
     "searched": Case(5, searched),
+    "searched_by_itself": Case(5, searched_by_itself),
+    "recovered_on_evidence": Case(50, recovered_on_evidence),
+    "best_weights_due": Case(8, best_weights_due, hook="on_validation_end"),
+    "scaled_by_a_file": Case(5, scaled_by_a_file),
     "best_weights": Case(9, rules({"plateau": GOING_BACK}, max_epochs=9)),
     "cooldown_by_steps": Case(6, requested_cooldown),
     "cooldown_by_deadline": Case(7, deadline),
@@ -258,7 +292,7 @@ def train(case, *callbacks, ckpt=None):
     """The Trainer, and for each optimizer and update the scheduled values of every group."""
     own, options = case.program()
     with mock.patch("lightning.pytorch.callbacks.timer.time", Minutes):
-        trainer = fit(*own, *callbacks, ckpt=ckpt, enable_checkpointing=bool(callbacks), **options)
+        trainer = fit(*own, *callbacks, ckpt=ckpt, **{"enable_checkpointing": bool(callbacks)} | options)
     return trainer, [
         [[[g["lr"], g["weight_decay"], *g.get("betas", ())] for g in groups] for groups in optimizer.used]
         for optimizer in trainer.optimizers
@@ -335,13 +369,13 @@ def write_config(flags, path):
     return used(cli.trainer.optimizers[0])
 
 
-def freeze(folder):
+def freeze(folder, names):
     record = folder / "expected.json"
     expected = json.loads(record.read_text()) if record.exists() else {}
     kinds = (".ckpt", CHECKPOINTS, write_checkpoint), (".pt", SCHEDULERS, write_state), (".yaml", CONFIGS, write_config)
     for suffix, named, write in kinds:
         for name, case in named.items():
-            if name + suffix not in expected:
+            if name + suffix not in expected and name in names:
                 expected[name + suffix] = write(case, folder / (name + suffix))
     lines = (f"{json.dumps(name)}: {json.dumps(result)}" for name, result in expected.items())
     record.write_text("{\n" + ",\n".join(lines) + "\n}\n")
@@ -351,4 +385,4 @@ if __name__ == "__main__":
     from tests.frozen import cases  # Functions are saved under their module's name, which must not be __main__.
 
     warnings.simplefilter("ignore")
-    cases.freeze(Path(sys.argv[1]))
+    cases.freeze(Path(sys.argv[1]), sys.argv[2:])

@@ -133,3 +133,12 @@ def test_users_names_stay_text(tmp_path):
     assert "\x1b" not in str(result)
     assert r"lr/$\oops$ [red]&lt;b&gt;" in (tmp_path / "rates.svg").read_text()
     assert (tmp_path / "rates.csv").read_text().startswith("step,lr/=cmd(),")
+
+
+def test_it_does_not_start_cuda(monkeypatch):
+    trainer = trainer_with(ScheduleCallback(Linear()), max_steps=4)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    for module in (torch.cuda, torch.cuda.random):
+        monkeypatch.setattr(module, "device_count", lambda: 1)
+        monkeypatch.setattr(module, "_lazy_init", lambda: pytest.fail("CUDA was started"))
+    assert preview(trainer, Toy(), loader(4)).values() == {"lr": [1, 0.75, 0.5, 0.25]}

@@ -7,7 +7,7 @@ import pytest
 import torch
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy
 
-from lightning_lr import DivergenceRecovery, Linear, Plateau, ScheduleCallback, ScheduledLR, param_groups
+from lightning_lr import AutoPeak, DivergenceRecovery, Linear, Plateau, ScheduleCallback, ScheduledLR, param_groups
 from tests.harness import Toy, close, every_step, fit, on, within
 from tests.trainer.recovery.runs import Network, spoil
 
@@ -161,3 +161,17 @@ def test_recovery_skips_and_rewinds(options, fused, fault):
 def weights_and_moments(trainer):
     states = trainer.optimizers[0].state
     return [each.tolist() for parameter, state in states.items() for each in (parameter, *state.values())]
+
+
+@pytest.mark.parametrize("precision", ["32-true", "16-mixed"])
+@pytest.mark.filterwarnings("ignore:lightning_lr")
+def test_peak_auto_trains_as_the_found_peak_does(precision):
+    def run(peak):
+        rule, model = ScheduleCallback(Linear(), peak=peak), Network({5: math.nan})
+        options = {"batches": 100, "val": None, "max_steps": 40, "precision": precision} | GPU
+        fit(rule, DivergenceRecovery(), model=model, **options)
+        return rule.peak_search, [each.tolist() for each in model.parameters()]
+
+    search, weights = run(AutoPeak(cost=200))
+    assert search.applied
+    assert run(search.peak) == (None, weights)

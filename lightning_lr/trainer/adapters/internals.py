@@ -25,6 +25,7 @@ REQUIRED = {
         "_logger_connector._progress_bar_metrics",
         "_logger_connector._first_loop_iter",
         "_logger_connector.log_metrics",
+        "_run_stage",
         "fit_loop._data_fetcher",
         "fit_loop._data_source",
         "fit_loop.epoch_progress.total.processed",
@@ -391,6 +392,11 @@ def given_loaders(trainer: Trainer) -> tuple[Any, Any, Any]:
 def checkpoint_to_resume(trainer: Trainer) -> Any:
     """Return the checkpoint that the next fit will resume by itself: one that was set, or that of a SLURM requeue."""
     return trainer.ckpt_path or (trainer._checkpoint_connector._hpc_resume_path if SLURMEnvironment.detect() else None)
+
+
+def leave_out_sanity_check(trainer: Trainer) -> None:
+    """Let a fit go straight to its loop. Even with no sanity batches, Lightning starts CUDA for its random state."""
+    vars(trainer)["_run_stage"] = trainer.fit_loop.run
 
 
 def use_running_processes(trainer: Trainer) -> None:

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import BaseFinetuning, GradientAccumulationScheduler, StochasticWeightAveraging, Timer
 from lightning.pytorch.utilities import CombinedLoader
@@ -65,15 +66,18 @@ def spare_loaders(source: Any, *hooks: str) -> None:
 
 
 @contextlib.contextmanager
-def unnoticed() -> Iterator[None]:
-    """Silences Lightning, and puts the random state back. Ctrl-C stays a KeyboardInterrupt."""
+def unnoticed(*, uses_cuda: bool) -> Iterator[None]:
+    """Silence Lightning, and put the random state back. Ctrl-C stays a KeyboardInterrupt.
+
+    Reading the random state of CUDA would start it, so that is done only if it is used or has started.
+    """
     with contextlib.ExitStack() as stack:
         stack.callback(logging.disable, logging.root.manager.disable)
         logging.disable(max(logging.root.manager.disable, logging.INFO))
         handler = signal.getsignal(signal.SIGINT)
         if handler is not None and threading.current_thread() is threading.main_thread():
             stack.callback(signal.signal, signal.SIGINT, handler)  # After one Ctrl-C, Lightning ignores the rest.
-        random_state = isolate_rng()
+        random_state = isolate_rng(include_cuda=uses_cuda or torch.cuda.is_initialized())  # type: ignore[no-untyped-call]
         random_state.__enter__()
         stack.callback(random_state.__exit__, None, None, None)  # Told of an error, it would restore nothing.
         try:
