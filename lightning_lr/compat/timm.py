@@ -187,7 +187,9 @@ class CosineLRScheduler(DropIn):
         """timm saves no position, so the rates stay as the optimizer has them until the next step."""
         renamed = {ours: state[theirs] for theirs, ours in _RENAMED_SINCE.items() if theirs in state}
         if state.get("k_decay", 1) != 1:
-            raise ValueError("This state has a k_decay, which came later: give timm's own class to ScheduleCallback.")
+            raise ValueError(
+                "This state has a k_decay, which this class lacks: give timm's own class to ScheduleCallback."
+            )
         self._take_settings(renamed | state)
         self._take_base_rates(state["base_values"])
 

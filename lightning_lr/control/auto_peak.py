@@ -42,7 +42,7 @@ class AutoPeak(Value):
         self.monitor = monitor
         self.mode = None if mode is None else checks.choice("mode", mode, Mode)
         if monitor is None and self.mode == "max":
-            raise ValueError('mode="max" is about monitor=, and none was given: name the metric, such as "val_acc".')
+            raise ValueError('mode="max" needs a monitor=, and none was given: name the metric, such as "val_acc".')
         if _is_auto(cost) or (share_of(cost) or 0) > 1:  # Other lengths cannot be more than the whole run.
             self.cost: Length = str(cost).strip().lower()
         else:

@@ -89,7 +89,7 @@ class ScheduledLR(KeepsCode, LRScheduler):
             if cooldown.when == "deadline" or cooldown.trigger_file is not None:
                 raise ValueError("A deadline and a trigger_file need a Trainer: call start_cooldown() from your loop.")
             if cooldown.when == "plateau" and plateau is None:
-                raise ValueError('Cooldown(when="plateau") starts in place of a cut: pass plateau=Plateau(...) too.')
+                raise ValueError('Cooldown(when="plateau") needs a plateau rule: pass plateau=Plateau(...) too.')
             with converting_to_steps(cooldown):
                 cooldown._steps(self._plan.run, 0)
         binding = Binding([optimizer], normalize_hyperparameter(hyperparameter), None, normalize_selection(groups))

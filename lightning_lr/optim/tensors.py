@@ -2,13 +2,15 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator, MutableMapping
+from collections import UserDict
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+_DEEPEST = 8  # Levels of nesting that are searched for tensors.
 _CHECKSUM_CHUNK = 2**18  # Elements. Summing a larger piece would need a large temporary copy.
 
 
@@ -21,7 +23,7 @@ def mapped(item: Any, on_tensor: Callable[[Tensor], Any], on_other: Callable[[An
     """Rebuild nested dicts, lists, tuples and dataclasses, with a function applied to each value in them."""
     if isinstance(item, Tensor):
         return on_tensor(item)
-    if isinstance(item, MutableMapping):
+    if isinstance(item, dict | UserDict):  # The copy of any other mapping may share its contents with the original.
         twin = copy.copy(item)
         for key, inner in item.items():
             twin[key] = mapped(inner, on_tensor, on_other)
@@ -37,10 +39,12 @@ def mapped(item: Any, on_tensor: Callable[[Tensor], Any], on_other: Callable[[An
     return on_other(item)
 
 
-def tensors_in(item: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-    mapped(item, lambda tensor: found.append(tensor) or tensor, lambda other: other)  # type: ignore[func-returns-value]
-    return found
+def tensors_in(item: Any, depth: int = _DEEPEST) -> list[Tensor]:
+    """Return the tensors within nested dicts, lists and tuples."""
+    if isinstance(item, Tensor):
+        return [item]
+    parts = item.values() if isinstance(item, dict) else item if isinstance(item, list | tuple) else ()
+    return [tensor for part in parts for tensor in tensors_in(part, depth - 1)] if depth else []
 
 
 def flattened(tensors: list[Tensor], *, mixed: bool = False) -> Tensor:

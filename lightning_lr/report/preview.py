@@ -146,7 +146,7 @@ def _phases(track: Track) -> list[tuple[str, int, int]]:
 def unknowns_of(rule: Rule, controller: Controller) -> list[str]:
     unknowns = [f"the scale that {rule.scale_file} sets."] if rule.scale_file else []
     if rule.auto_peak is not None and not controller.progress.step:
-        unknowns.append("the peak that the search will choose. Its place is taken by the optimizer's own rate.")
+        unknowns.append("the peak that the search will choose. This preview uses the optimizer's own rate.")
     if controller.baseline.interval != controller.plan.run.interval:
         unknowns.append(f"how many {controller.plan.run.interval}s the warmup's steps take.")
     if controller.cooling is None:

@@ -85,7 +85,7 @@ class Schedule(Value):
         if self.length is not None and exceeds(self.warmup, self.length):
             raise ValueError(
                 f"warmup={self.warmup!r} is longer than length={self.length!r}. The length includes the "
-                "warmup: raise the one or lower the other."
+                "warmup: raise length, or lower warmup."
             )
 
     def factor(self, step: int, total: int) -> float:

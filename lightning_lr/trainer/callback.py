@@ -95,7 +95,9 @@ class ScheduleCallback(KeepsCode, RuleOptions, EitherCallback):
         """
         scale = checks.number("factor", factor, above=0), checks.whole_number("over", over)
         if not self._coordinator.request(self, lambda rule: rule.steering.ask_for(*scale)):
-            raise ValueError("set_scale() works during training, from on_train_start on. Before it, use peak=.")
+            raise ValueError(
+                "set_scale() works during training, from on_train_start on. To scale the whole run, use peak=."
+            )
 
     def _install(self, trainer: Trainer, origin: Origin, optimizer: Optimizer | None = None) -> None:
         self._spec = replace(self._spec, origin=origin, optimizer=optimizer)

@@ -81,7 +81,7 @@ class Rule:
         if self.auto_peak is not None and not self.sets_rate:
             raise ValueError(f'peak="auto" searches for a rate: give the peak of {self.hyperparameter} as a number.')
         if budget is not None and (self.interval != "step" or self.total_steps is not None):
-            raise ValueError('budget= is the rule\'s clock and its length: leave total_steps and interval="epoch" out.')
+            raise ValueError('budget= already gives the length of the run: leave total_steps and interval="epoch" out.')
         if budget is not None and type(self.schedule).__module__.startswith("lightning_lr.compat"):
             raise ValueError(
                 "Another library's scheduler counts steps, so it cannot follow budget=: use a native schedule."

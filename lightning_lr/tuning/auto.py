@@ -7,6 +7,7 @@ from lightning.pytorch.strategies import ModelParallelStrategy
 
 from lightning_lr.control.auto_peak import AutoPeak
 from lightning_lr.trainer.adapters import internals, other_callbacks
+from lightning_lr.trainer.fit.coordinator import Coordinator
 from lightning_lr.trainer.messages import say
 from lightning_lr.trainer.options import specs_in
 from lightning_lr.trainer.state import model_copy
@@ -28,6 +29,8 @@ def search_if_fresh(trainer: Trainer, unsharded: LightningModule | None) -> None
         raise ValueError("One search serves all rules, so give them all the same AutoPeak(...).")
     if trainer.ckpt_path is not None or trainer.global_step:
         say("This run has begun earlier, so it keeps its peak and makes no search.")
+    elif Coordinator.of(trainer).has_search_for(trainer.lightning_module):
+        say("find_peak has searched for this model already, so the fit uses that result.")
     elif other_callbacks.is_dev_run(trainer):
         say("fast_dev_run makes no peak search, and uses the optimizer's own rate.")
     else:

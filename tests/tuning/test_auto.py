@@ -315,6 +315,14 @@ def test_a_found_peak_belongs_to_the_model_that_was_searched():
     assert used(trainer.optimizers[0]) == [0.5] * 2
 
 
+def test_a_fit_does_not_repeat_the_search_of_find_peak():
+    rule, model = ScheduleCallback(peak="auto"), Known()
+    trainer = trainer_with(rule, max_steps=2)
+    search, trials = find_peak(trainer, model, loader(100), loader(1), cost=30), len(model.runs)
+    trainer.fit(model, loader(100))
+    assert (rule.peak_search, len(model.runs)) == (search, trials + 1)
+
+
 class Accurate(Known):
     def validation_step(self, batch, batch_idx):
         self.log_dict({"val_acc": -self.metric(self), "val_loss": 1.0}, batch_size=1)

@@ -81,7 +81,7 @@ def refuse_overlap(claims: list[Claim]) -> None:
 def _check(trainer: Trainer, rule: Rule, binding: Binding) -> None:
     optimizers = [binding.optimizers[number] for number in binding.chosen]
     if rule.cooldown is not None and rule.cooldown.when == "plateau" and rule.plateau is None:
-        raise ValueError('Cooldown(when="plateau") starts in place of a cut: pass plateau=Plateau(...) too.')
+        raise ValueError('Cooldown(when="plateau") needs a plateau rule: pass plateau=Plateau(...) too.')
     if not any(optimizer.param_groups for optimizer in optimizers):
         raise ValueError("ScheduleCallback has nothing to schedule: return an optimizer from configure_optimizers.")
     # A group that is not there may yet be added, but only if some parameter is left to put into it.

@@ -45,7 +45,7 @@ class WriteGuard:
         slot = binding.slots[changed[0]]
         self._warn(
             f"Other code wrote the {binding.hyperparameter} of group {group_labels(slot.optimizer)[slot.index]!r}, "
-            "which ScheduleCallback owns and sets back. To leave a group to that code, "
+            "and ScheduleCallback has put its own value back. To leave a group to that code, "
             "list only the others in groups=. To change the rate during the run, call set_scale().",
             topic=f"other writer of {binding.slots[0].address}",
         )

@@ -97,6 +97,9 @@ class Coordinator:
     def peak_found_for(self, model: object) -> float | None:
         return self.found_peak if self._was_searched(model) else None
 
+    def has_search_for(self, model: object) -> bool:
+        return self._search is not None and self._was_searched(model)
+
     def _was_searched(self, model: object) -> bool:
         return self._searched_model is None or self._searched_model() is internals.uncompiled(model)
 

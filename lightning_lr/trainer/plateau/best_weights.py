@@ -50,8 +50,11 @@ class BestWeights:
 
     def take_up(self, trainer: Trainer, state: TrainingState, key: str, monitor: str, reading: float | None) -> bool:
         """Find the best of a rule that is resumed. Say whether it is here, and fits these ranks."""
-        candidates = [self._kept.pop(key, None), *self._unclaimed]
-        best = next((each for each in candidates if each and (each.monitor, each.reading) == (monitor, reading)), None)
+        own = self._kept.pop(key, None)
+        fitting = (
+            each for each in (own, *self._unclaimed) if each and (each.monitor, each.reading) == (monitor, reading)
+        )
+        best = own if own and own.is_due else next(fitting, None)  # A new plan does not call a restore off.
         if best is None or len(best.shards) != _shard_count(trainer):
             return False
         self._kept = {other: each for other, each in self._kept.items() if other != monitor}

@@ -99,7 +99,7 @@ def _stand_in(item: Any) -> Any:
         return None if item.is_leaf else item.detach().clone()
     if is_a(item, Logger):  # type: ignore[type-abstract]
         return DummyLogger()
-    if type(item).__module__.startswith(_WRITERS):
+    if _is_from(item, _WRITERS):
         return DummyLogger().experiment
     if isinstance(item, io.IOBase) and not item.closed and item.writable():
         return io.StringIO() if isinstance(item, io.TextIOBase) else io.BytesIO()
@@ -108,8 +108,12 @@ def _stand_in(item: Any) -> Any:
             "The model holds a generator that can be read only once, so the trials would use it up. Create it in "
             "on_train_start()."
         )
-    is_foreign = type(item).__module__.startswith(_SHARED) and not hasattr(item, "__setstate__")
+    is_foreign = _is_from(item, _SHARED) and not hasattr(item, "__setstate__")
     return item if is_foreign or is_a(item, Trainer) or not _can_be_copied(item) else None
+
+
+def _is_from(item: object, packages: tuple[str, ...]) -> bool:
+    return f"{type(item).__module__}.".startswith(tuple(f"{package}." for package in packages))
 
 
 def _can_be_copied(item: Any) -> bool:

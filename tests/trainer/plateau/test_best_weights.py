@@ -193,3 +193,12 @@ def test_frozen_weights_are_not_saved_twice_and_still_go_back_after_a_resume():
         run(True, every_step()) == run(True, ckpt="steps/step=4.ckpt") == run(True, ckpt="steps/step=5.ckpt") == [4, 4]
     )
     assert Path("steps/step=5.ckpt").stat().st_size < 1.1 * Path("plain/step=5.ckpt").stat().st_size
+
+
+def test_a_restore_that_is_due_in_a_checkpoint_is_made_under_a_new_plan_too():
+    saver = ModelCheckpoint("ranked", "{val_loss:.2f}", "val_loss", save_top_k=-1)
+    fit(ScheduleCallback(plateau=plateau()), saver, model=Wandering(), batches=2, max_epochs=3)
+    model, rule = Wandering(), ScheduleCallback(Constant(warmup=1), plateau=plateau(), on_change="restart")
+    with pytest.warns(UserWarning, match="on_change='restart'"):
+        fit(rule, model=model, batches=2, max_steps=7, ckpt="ranked/val_loss=0.90.ckpt")
+    assert model.count == 4 + 1

@@ -4,6 +4,7 @@ import csv
 import itertools
 import random
 from collections import deque
+from collections.abc import MutableMapping
 
 import numpy
 import pytest
@@ -162,3 +163,32 @@ def test_a_compiled_model_is_replayed_uncompiled():
 def test_in_trial_wants_the_trainer():
     with pytest.raises(TypeError, match="got Harmed: call in_trial"):
         in_trial(Harmed())
+
+
+def test_a_batch_of_the_users_own_mapping_type_is_left_as_it_is():
+    class Fields(MutableMapping):
+        def __init__(self, index):
+            self.contents = {"index": index}
+
+        def __getitem__(self, key):
+            return self.contents[key]
+
+        def __setitem__(self, key, value):
+            self.contents[key] = value
+
+        def __delitem__(self, key):
+            del self.contents[key]
+
+        def __iter__(self):
+            return iter(self.contents)
+
+        def __len__(self):
+            return len(self.contents)
+
+    indices = list(torch.arange(10))
+    batches, model = [Fields(index) for index in indices], Network({9: NAN})
+    model.inputs = lambda batch, inputs=model.inputs: inputs(batch["index"])
+    model.transfer_batch_to_device = lambda batch, *_: batch
+    loader = torch.utils.data.DataLoader(batches, None, collate_fn=lambda batch: batch)
+    assert guarded(model, steps=10, batches=loader).faults[0]["module"] == "layers.0"
+    assert all(batch["index"] is index for batch, index in zip(batches, indices, strict=True))
