@@ -37,7 +37,10 @@ def conclude(all_rungs: list[Rung], has_learnt: bool, limits: Limits, start: flo
     if _is_flat(rungs) and (has_learnt or _learns_unseen(rungs[0])):
         return _flat(rungs, start)
     if not has_learnt:
-        why = "no trial did better than the untrained model. Check the labels, and that the loss depends on the weights"
+        why = (
+            f"no trial did better than the untrained model. The longest had {rungs[-1].steps} steps. If that is too "
+            "few to learn in, raise cost. Otherwise check the labels, and that the loss depends on the weights"
+        )
         return without_a_result(start, why, "no learning")
     results, overfits = rungs[-1].results, limits.passes >= ladder.MANY_PASSES and _overfits(rungs[-1].results)
     results = _with_ceiling(results, rungs[-2].results) if len(rungs) > 1 else results

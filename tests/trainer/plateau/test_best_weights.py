@@ -200,5 +200,5 @@ def test_a_restore_that_is_due_in_a_checkpoint_is_made_under_a_new_plan_too():
     fit(ScheduleCallback(plateau=plateau()), saver, model=Wandering(), batches=2, max_epochs=3)
     model, rule = Wandering(), ScheduleCallback(Constant(warmup=1), plateau=plateau(), on_change="restart")
     with pytest.warns(UserWarning, match="on_change='restart'"):
-        fit(rule, model=model, batches=2, max_steps=7, ckpt="ranked/val_loss=0.90.ckpt")
-    assert model.count == 4 + 1
+        fit(rule, model=model, batches=2, max_steps=8, ckpt="ranked/val_loss=0.90.ckpt")
+    assert model.count == 4 + 2
