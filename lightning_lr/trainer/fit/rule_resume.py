@@ -52,7 +52,7 @@ def resume_rule(
     if earlier is not None:
         earlier.move_to(progress)
         if leaves_cooldown:
-            warn("The checkpoint ends a cooldown, but this run has no Cooldown, so the schedule sets the rate again.")
+            warn("The checkpoint ends a cooldown, but this run has no Cooldown, so the schedule takes over again.")
             earlier.leave_cooldown()
         if rule.cools_on("plateau"):  # The run now ends with that cooldown.
             earlier.reopen_plateau()
