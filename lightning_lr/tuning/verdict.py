@@ -11,8 +11,7 @@ from lightning_lr.tuning.search import Results
 _PASSES_TOLD = 30
 _FITS_LESS = 0.05  # As a share of the training loss.
 _CAUTIOUS_DRIFT = 0.3
-_STEEP = 0.1  # A score that rises by this share from the best trial to the next lower one.
-_AS_GOOD = 0.02
+_AS_GOOD, _FAR_WORSE = 0.02, 0.2  # As shares of the best score.
 _NEAR_ENOUGH = 3.5  # A ratio between peaks.
 _NARROWEST, _WIDEST = 2.0, 2.75  # The factor by which the good range reaches to each side.
 
@@ -142,6 +141,11 @@ def _doubts(all_rungs: list[Rung], steps: int, results: Results, limits: Limits,
             "Near a blow-up: the score improves with the peak until the trials blow up, so the peak was chosen with a "
             "margin. A higher one may do better, with gradient clipping or DivergenceRecovery."
         )
+    elif not overfits and _is_sensitive(results) and _lengths_disagree(all_rungs):
+        warnings.append(
+            "Sensitive result: short and long trials disagree on the best peak, and a peak that is a little off "
+            f"scores over {_FAR_WORSE:.0%} worse. Raise cost, or compare full runs at half and at twice this peak."
+        )
     if overfits:
         warnings.append(
             f"Overfitting: a higher peak fitted the training data better and scored worse. The run passes over its "
@@ -161,7 +165,22 @@ def _is_on_the_brink(results: Results) -> bool:
         return False
     below, above = (results[peak].score for peak in search.neighbours(results))
     best = results[search.best_of(results)].score
-    return search.is_a_cliff(above, best) and below - best > _STEEP * abs(best)
+    return search.is_a_cliff(above, best) and below - best > _AS_GOOD * abs(best)
+
+
+def _is_sensitive(results: Results) -> bool:
+    """Say whether the score is far worse within the good range. We tend to err low, so the lower side decides."""
+    best = search.best_of(results)
+    if (below := max((peak for peak in results if peak < best), default=None)) is None:
+        return False
+    rise = (results[below].score - results[best].score) * math.log(_WIDEST) / math.log(best / below)
+    return rise > _FAR_WORSE * abs(results[best].score)
+
+
+def _lengths_disagree(rungs: list[Rung]) -> bool:
+    """Say whether the best peak of any shorter trials lies far from that of the longest."""
+    *shorter, longest = (search.lowest_point(rung.results) for rung in rungs if rung.has_a_score)
+    return any(not 1 / _NARROWEST <= peak / longest <= _NARROWEST for peak in shorter)
 
 
 def _reach(results: Results) -> float:

@@ -52,9 +52,21 @@ def test_it_stays_below_a_cliff(power):
     assert 10**power / 8 < found.peak < 10**power
 
 
-def test_a_best_peak_on_the_brink_is_no_clear_result():
-    found = concluded(lambda peak, steps: 1 / peak if peak < 10 else math.inf)
+@pytest.mark.parametrize("power", [1, 0.06])
+def test_a_best_peak_on_the_brink_is_no_clear_result(power):
+    found = concluded(lambda peak, steps: peak**-power if peak < 10 else math.inf)
     assert (found.verdict, found.warnings[0][:14], found.peak < 10) == ("unstable", "Near a blow-up", True)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize(
+    ("slope", "drift", "warnings"),
+    [(0.1, 0.6, []), (0.4, 0.14, []), (0.4, 0.6, ["Sensitive result"]), (0.4, -0.4, ["Sensitive result"])],
+)
+def test_a_steep_valley_is_no_clear_result_if_it_moves_with_the_length(sign, slope, drift, warnings):
+    found = concluded(lambda peak, steps: sign + slope * abs(math.log(peak / 0.1 * (steps / 4000) ** drift)))
+    assert [each.partition(":")[0] for each in found.warnings] == warnings
+    assert found.verdict == ("unstable" if warnings else "clear")
 
 
 def test_an_edge_never_goes_beyond_what_was_tried():
