@@ -156,7 +156,8 @@ def test_a_random_run(seed):
         return
     assert (whole.hooks, whole.random_state) == (bare.hooks, bare.random_state)
 
-    if not whole.told("differed from its plan"):
+    # A stream that max_steps ends in its first epoch never shows that the run has fewer epochs than max_epochs.
+    if not whole.told("differed from its plan", "The run ends at epoch 0"):
         assert whole.rates == close(oracle.expected_rates(rule, bare.trace, updates_per_epoch(case, bare.trace)))
     else:
         assert not foreseeable
