@@ -39,13 +39,14 @@ def share(rule, tick, total, sizes):
     }[rule["curve"]]
 
 
-def expected_rates(rule, trace, sizes):
+def expected_rates(rule, trace, sizes, planned_epochs=None):
     """`trace` lists ("update", epoch) and ("reading", value), in order.
 
-    `sizes` holds the updates in each epoch, the last of them as if no limit had cut it short.
+    `sizes` holds the updates in each epoch, the last of them as if no limit had cut it short. `planned_epochs` is
+    for a run whose real number of epochs could not be known.
     """
     by_epoch, epochs = rule["interval"] == "epoch", [entry[1] for entry in trace if entry[0] == "update"]
-    total = epochs[-1] + 1 if by_epoch else len(epochs)
+    total = (planned_epochs or epochs[-1] + 1) if by_epoch else len(epochs)
     warmup = ticks(rule["warmup"], by_epoch, total, sizes)
     rates, best, bad, scale, held_scale, epoch = [], math.inf, 0, 1.0, 1.0, -1
     for kind, *details in trace:

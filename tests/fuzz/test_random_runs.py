@@ -156,9 +156,12 @@ def test_a_random_run(seed):
         return
     assert (whole.hooks, whole.random_state) == (bare.hooks, bare.random_state)
 
-    # A stream that max_steps ends in its first epoch never shows that the run has fewer epochs than max_epochs.
-    if not whole.told("differed from its plan", "The run ends at epoch 0"):
-        assert whole.rates == close(oracle.expected_rates(rule, bare.trace, updates_per_epoch(case, bare.trace)))
+    if not whole.told("differed from its plan"):
+        # A stream that max_steps ends in its first epoch never shows that the run has fewer epochs than max_epochs.
+        ends_unseen = case["data"] == "stream" and whole.told("The run ends at epoch 0")
+        planned_epochs = case["options"]["max_epochs"] if ends_unseen else None
+        sizes = updates_per_epoch(case, bare.trace)
+        assert whole.rates == close(oracle.expected_rates(rule, bare.trace, sizes, planned_epochs))
     else:
         assert not foreseeable
         if rule["warmup"][0] == 0:
