@@ -169,7 +169,10 @@ def _is_on_the_brink(results: Results) -> bool:
 
 
 def _is_sensitive(results: Results) -> bool:
-    """Say whether the score is far worse within the good range. We tend to err low, so the lower side decides."""
+    """Say whether a peak at the low end of the good range would score far worse than the best trial.
+
+    Only the low end counts, because the chosen peak usually lies below that of the best trial.
+    """
     best = search.best_of(results)
     if (below := max((peak for peak in results if peak < best), default=None)) is None:
         return False
