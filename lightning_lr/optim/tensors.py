@@ -95,7 +95,9 @@ def checksum(tensor: Tensor) -> list[int]:
     sums = []
     for part in _plain_parts(local(tensor).detach()):
         bits = part.resolve_conj().contiguous().view(-1).view(_INTEGER_OF_SIZE.get(part.element_size(), torch.int32))
-        chunks = torch.stack([chunk.sum(dtype=torch.int64) for chunk in torch.split(bits, _CHECKSUM_CHUNK)])
+        # All chunks are widened in one buffer, since fresh memory for each would cost more than the sums.
+        wide = bits.new_empty(min(len(bits), _CHECKSUM_CHUNK), dtype=torch.int64)
+        chunks = torch.stack([wide[: len(chunk)].copy_(chunk).sum() for chunk in torch.split(bits, _CHECKSUM_CHUNK)])
         sums += [*part.shape, hash(tuple(chunks.tolist()))]
     return sums
 
