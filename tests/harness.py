@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, IterableDataset
 ROOT = Path(__file__).parents[1]
 DATA = ROOT / "tests" / "data"
 LIGHTNING = Version(sys.modules["lightning"].__version__)
-SHARDS_ON_CPU = torch.__version__ >= "2.6"
+SHARDS_ON_CPU = torch.__version__ >= "2.8"
 QUIET = {
     "accelerator": "cpu",
     "logger": False,

@@ -113,8 +113,8 @@ class ScheduleCallback(KeepsCode, RuleOptions, EitherCallback):
             other_callbacks.remove(trainer, self)  # `configure_optimizers` is about to make its successor.
         else:
             other_callbacks.place(trainer, self)
-            if self._searches_in(trainer) and self._coordinator.unsharded is None:
-                self._coordinator.unsharded = _on_demand("tuning.auto").before_sharding(trainer)
+            if self._searches_in(trainer):
+                _on_demand("tuning.trial_runner").check_strategy(trainer, 'peak="auto"')
 
     def _searches_in(self, trainer: Trainer) -> bool:
         wanted = any(spec.rule.auto_peak for _, spec in specs_in(trainer))
@@ -130,8 +130,7 @@ class ScheduleCallback(KeepsCode, RuleOptions, EitherCallback):
         self._coordinator = Coordinator.of(trainer)
         if self._searches_in(trainer):
             self._coordinator.is_search_settled = True
-            unsharded, self._coordinator.unsharded = self._coordinator.unsharded, None
-            _on_demand("tuning.auto").search_if_fresh(trainer, unsharded)
+            _on_demand("tuning.auto").search_if_fresh(trainer)
         self._coordinator.start(self)
 
     @override

@@ -18,11 +18,17 @@ class Original:
 
     def _present_fingerprint(self) -> list[object]:
         tensors = [*self._model.parameters(), *self._model.buffers()]
-        return [None if is_lazy(each) else (checksum(each), each.is_leaf and each.grad is None) for each in tensors]
+        values = [None if is_lazy(each) else (checksum(each), each.is_leaf and each.grad is None) for each in tensors]
+        hooks = [held for each in self._model.modules() for name, held in vars(each).items() if name.endswith("hooks")]
+        hooks += [each._backward_hooks for each in tensors]
+        return [*values, sum(len(each) for each in hooks if isinstance(each, dict))]
+
+    def has_changed(self) -> bool:
+        return self._present_fingerprint() != self._fingerprint
 
     def mend(self) -> bool:
         """Say whether the model has changed. If so, put back what a stray forward or backward pass would change."""
-        if self._present_fingerprint() == self._fingerprint:
+        if not self.has_changed():
             return False
         self._forward_state.put_back()
         for parameter, gradient in zip(self._model.parameters(), self._gradients, strict=False):

@@ -121,7 +121,7 @@ class _Search:
         if outcome.changed_the_original:
             raise _NotIndependent(
                 "a trial changed your own model, and not only its copy. Something in the model reaches the original "
-                "through a global variable or a weak reference. Use `self` there"
+                "through a global variable, or a weak reference within another object. Use `self` there"
             )
         loss, first = outcome.first_loss, self._first_loss
         if loss is None or not math.isfinite(loss):

@@ -1,5 +1,6 @@
 """Runs each trial on its own copy of the user's Trainer, model and data."""
 
+import contextlib
 import copy
 import gc
 import tempfile
@@ -11,7 +12,7 @@ from lightning.pytorch.callbacks import LearningRateFinder, StochasticWeightAver
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, SingleDeviceStrategy
 from lightning.pytorch.utilities import CombinedLoader
 
-from lightning_lr.trainer.adapters import internals, other_callbacks
+from lightning_lr.trainer.adapters import internals, other_callbacks, ranks
 from lightning_lr.trainer.adapters.other_callbacks import is_a
 from lightning_lr.trainer.fit.coordinator import Coordinator
 from lightning_lr.trainer.state import data_copy, model_copy, rehearsal, trials
@@ -33,25 +34,15 @@ def check_strategy(trainer: Trainer, feature: str) -> None:
 
 
 class TrialRunner:
-    """Runs fits on copies, before the real fit or at its start. Close it afterwards.
+    """Runs fits on copies, before the real fit or at its start. Close it afterwards."""
 
-    If the running fit has sharded the model, `unsharded` is a copy from before that.
-    """
-
-    def __init__(
-        self,
-        trainer: Trainer,
-        model: LightningModule,
-        train: Any,
-        val: Any,
-        datamodule: Any,
-        unsharded: LightningModule | None = None,
-    ) -> None:
+    def __init__(self, trainer: Trainer, model: LightningModule, train: Any, val: Any, datamodule: Any) -> None:
         self.trainer, self.original, self._loaders = trainer, internals.uncompiled(model), (train, val)
-        self.source = self.original if unsharded is None else unsharded
         self._is_within_fit = self._data_is_set_up = trainer.state.status == "running"
-        self._stubbed = _AT_THE_END + _ALREADY_RUN * (self._is_within_fit and unsharded is None)
+        self._stubbed: tuple[str, ...] = _AT_THE_END + _ALREADY_RUN * self._is_within_fit
         self._datamodule, self.unchanged = data_copy.of_data(datamodule), Original(self.original)
+        is_overridden = rehearsal.package_of(trainer).utilities.model_helpers.is_overridden
+        self._doubts_fit_start = self._is_within_fit and is_overridden("on_fit_start", self.original)
         self._has_frozen = not gc.get_freeze_count()
         if self._has_frozen:  # Collecting after each trial then looks only at what the trial has made.
             gc.freeze()
@@ -66,10 +57,12 @@ class TrialRunner:
             tempfile.TemporaryDirectory() as folder,
         ):
             warnings.simplefilter("ignore")  # The real fit gives them.
-            trainer, model = self._stand_in(driver, folder, val_batches), model_copy.of_model(self.source)
+            trainer, model = self._stand_in(driver, folder, val_batches), model_copy.of_model(self.original)
             coordinator = Coordinator.of(trainer)
             coordinator.found_peak, coordinator.is_search_settled = peak, True
             vars(model).update(dict.fromkeys(self._stubbed, _do_nothing))
+            if self._doubts_fit_start:
+                self._try_fit_start(model)
             datamodule = data_copy.of_data(self._datamodule)
             for source in (model, datamodule) if datamodule is not None else (model,):
                 rehearsal.spare_loaders(source, "train_dataloader", "val_dataloader")
@@ -78,6 +71,24 @@ class TrialRunner:
             loaders = [data_copy.of_data(each) if is_a(each, CombinedLoader) else each for each in self._loaders]
             with trials.marked(trainer):
                 trainer.fit(model, *loaders, datamodule=datamodule)
+
+    def _try_fit_start(self, model: Any) -> None:
+        """Find out if the module's `on_fit_start` can be repeated. If it cannot, later copies go without it.
+
+        The running fit has called it. A second call gives a trial its own folders and optimizers, but it may also
+        scale the weights or add a hook again.
+        """
+        hook, self._doubts_fit_start = model.on_fit_start, False
+
+        def on_fit_start() -> None:
+            before, is_repeatable = Original(model), False
+            with contextlib.suppress(Exception):  # It worked the first time, so only the repeat is at fault.
+                hook()
+                is_repeatable = not before.has_changed()
+            if ranks.sums(self.trainer, [not is_repeatable])[0]:
+                self._stubbed += ("on_fit_start",)
+
+        model.on_fit_start = on_fit_start
 
     def _set_up_once(self, datamodule: Any) -> None:
         """Set the datamodule up in the first trial only. Later trials get copies of what that one loaded."""
@@ -108,6 +119,8 @@ class TrialRunner:
         strategy.precision_plugin = copy.deepcopy(real.precision_plugin)  # A gradient scaler has state.
         if hasattr(strategy, "parallel_devices"):  # A Trainer refuses a strategy with both these and an accelerator.
             strategy.parallel_devices = None
+        if self._is_within_fit:  # A second call would make new process groups, which are never freed.
+            strategy.setup_environment = _do_nothing
         process = strategy.process_dataloader
 
         def process_own_copy(loader: Any) -> Any:

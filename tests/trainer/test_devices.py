@@ -12,6 +12,7 @@ from lightning_lr import Budget, Cosine, Linear, ScheduleCallback
 from lightning_lr.__main__ import main
 from tests.harness import FALL, ROOT, SHARDS_ON_CPU, close, python, rates
 from tests.programs.two_ranks import five, plan
+from tests.programs.two_ranks_sharding import LAYOUTS
 
 pytestmark = [pytest.mark.xdist_group("devices"), pytest.mark.slow]
 sharding = pytest.mark.skipif(not SHARDS_ON_CPU, reason="this torch has no FSDP2 on CPU")
@@ -212,3 +213,26 @@ def test_peak_auto_trains_as_the_found_peak_does(searching, kind, tmp_path):
     auto, given = (results(f"{kind}_{name}") for name in ("auto", "given"))
     assert auto["peak"] != 0.01
     assert auto["weights"] == given["weights"]
+
+
+@pytest.fixture(scope="module")
+def sharded_searches(tmp_path_factory):
+    return launched(tmp_path_factory.mktemp("sharding"), program="two_ranks_sharding.py")
+
+
+@sharding
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_helper_searches_on_copies_of_the_sharded_model(sharded_searches, layout):
+    auto, given, plain = (sharded_searches(layout)[name] for name in ("auto", "given", "plain"))
+    *trials, real = auto["fits"]
+    assert auto["peak"] != 0.003
+    assert auto["weights"] == given["weights"] != plain["weights"]
+    assert ([each["is_trial"] for each in trials], real["is_trial"]) == ([True] * len(trials), False)
+
+    # The first trial has the optimizer's own rate, so a true copy learns exactly as a run with no search does.
+    first, (unsearched,) = trials[0]["losses"], plain["fits"]
+    assert len(first) > 3
+    assert first[:8] == unsearched["losses"][: len(first)]
+
+    # No trial makes a process group, or keeps whole weights that the real model has freed.
+    assert [each["held"] for each in trials] == [real["held"]] * len(trials)

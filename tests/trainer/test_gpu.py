@@ -5,10 +5,11 @@ import math
 
 import pytest
 import torch
-from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy
+from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 
 from lightning_lr import AutoPeak, DivergenceRecovery, Linear, Plateau, ScheduleCallback, ScheduledLR, param_groups
 from tests.harness import Toy, close, every_step, fit, on, within
+from tests.programs.two_ranks_sharding import FITS, Sharded
 from tests.trainer.recovery.runs import Network, spoil
 
 pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("gpu")]
@@ -175,3 +176,17 @@ def test_peak_auto_trains_as_the_found_peak_does(precision):
     search, weights = run(AutoPeak(cost=200))
     assert search.applied
     assert run(search.peak) == (None, weights)
+
+
+@pytest.mark.filterwarnings("ignore:lightning_lr")
+def test_a_trial_on_a_copy_of_a_sharded_model_learns_as_the_model_does():
+    def losses(peak):
+        torch.manual_seed(0)
+        FITS.clear()
+        options = {"strategy": ModelParallelStrategy(1, 1), "num_sanity_val_steps": 1} | GPU
+        fit(model=Sharded("nested", peak), batches=100, max_steps=8, **options)
+        return [each["losses"] for each in FITS]
+
+    (first_trial, *later), (unsearched,) = losses(AutoPeak(cost=60)), losses(None)
+    assert (len(later) > 1, len(first_trial) > 3) == (True, True)
+    assert first_trial == unsearched[: len(first_trial)]

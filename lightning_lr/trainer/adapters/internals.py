@@ -65,6 +65,8 @@ OF_OTHER_LIBRARIES = {
     **dict.fromkeys(["_foreach_add_", "_foreach_norm", "_foreach_zero_"], "torch"),
     **dict.fromkeys(["_optimizer_load_state_dict_pre_hooks", "_optimizer_step_post_hooks"], "torch.optim.optimizer"),
     **dict.fromkeys(["_local_shard", "_params", "_shapes"], "torch.distributed.fsdp._flat_param"),
+    **dict.fromkeys(["_get_module_state", "_insert_module_state"], "torch.distributed._composable_state"),
+    "_backward_hooks": "torch._tensor",
     "_buffers": "torch.nn.modules.module",
     "_flatten_dense_tensors": "torch._utils",
     "_fsdp_flattened": "torch.distributed.fsdp._common_utils",

@@ -50,7 +50,6 @@ class Coordinator:
         self.found_peak: float | None = None  # The result of a search, until a fit has started with it.
         self._search: SavedSearch | None = None
         self._searched_model: Callable[[], object] | None = None  # A weak reference.
-        self.unsharded: Any = None  # A copy of the model, for the search of `peak="auto"`.
         self.is_search_settled = False
 
     @property
@@ -196,7 +195,7 @@ class Coordinator:
             self._launch.remove_hooks()
         while self._plan_logs:
             self._plan_logs.pop().close()
-        self._trainer = self.unsharded = None
+        self._trainer = None
 
     def claim_of(self, callback: Callback) -> Claim | None:
         return next((claim for claim in self.claims if claim.callback is callback), None)

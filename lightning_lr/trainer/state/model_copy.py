@@ -1,31 +1,30 @@
 """Copies a model for a trial or a preview, so that training the copy cannot reach the original.
 
 `copy.deepcopy` alone is not enough. It shares every function, and a lambda, a hook or a compiled method may hold the
-original. It also fails on locks, lazy buffers and tensors that `weight_norm` has computed.
+original. It loses what a parameter holds beside its values. And it fails on locks, lazy buffers, sharded modules and
+tensors that `weight_norm` has computed.
 """
 
-import contextlib
 import copy
-import gc
 import io
-from collections.abc import Callable, Iterator
-from types import CellType, CodeType, FunctionType, GeneratorType, MethodType, ModuleType
+from types import CellType, FunctionType, GeneratorType, MethodType, ModuleType
 from typing import Any, TypeVar
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.loggers.logger import DummyLogger
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.parameter import UninitializedBuffer
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_lr.trainer.adapters import internals
 from lightning_lr.trainer.adapters.other_callbacks import is_a
-from lightning_lr.trainer.state import data_copy
+from lightning_lr.trainer.state import data_copy, function_copy, sharded_copy, tensor_copy
+from lightning_lr.trainer.state.references import is_replaced, reachable
 
 M = TypeVar("M", bound=nn.Module)
 
-_ATOMS = (str, bytes, int, float, type(None), type, ModuleType, CodeType)
 _WRITERS = ("torch.utils.tensorboard", "tensorboardX", "wandb")  # A copy gets one that writes nothing.
 _SHARED = ("concurrent", "logging", "multiprocessing", "queue", "threading", "torch._dynamo", "lightning_lr")
 
@@ -37,10 +36,21 @@ def of_model(model: M) -> M:
         if isinstance(each, Dataset | DataLoader):
             data_copy.of_data(each, memo)
     functions = _prepare(model, memo)
+    held = list(reachable(model, lambda each: id(each) in memo or isinstance(each, FunctionType)))
+    tensors = [each for each in held if isinstance(each, Tensor) and id(each) not in memo]
+    sharded = [each for each in held if sharded_copy.is_sharded(each)]
     try:
+        memo.update({id(each): tensor_copy.bare_twin(each, memo) for each in tensors if tensor_copy.needs_twin(each)})
+        memo.update({id(each): sharded_copy.empty_twin(each) for each in sharded})
         twin = copy.deepcopy(model, memo)
+        for module in sharded:
+            sharded_copy.fill(module, memo)
+        for tensor in tensors:
+            tensor_copy.fill(tensor, memo)
         for function in functions:
-            _fill(function, memo)
+            function_copy.fill(function, memo)
+        for module in twin.modules():
+            function_copy.replace_built_ins(module, memo)
         # LightningCLI's --optimizer is built early, and lies within a method that it gives the model.
         if isinstance(method := vars(model).get("configure_optimizers"), MethodType):
             vars(twin)["configure_optimizers"] = MethodType(copy.deepcopy(method.__func__, memo), twin)
@@ -49,46 +59,26 @@ def of_model(model: M) -> M:
             f"Each trial trains a copy of the model, and copy.deepcopy fails on it: {error} Create what cannot be "
             "copied in on_train_start(), or give the peak as a number."
         ) from error
+    for parameter in twin.parameters():
+        if not parameter.is_leaf:  # TorchScript copies its parameters as if it computed them from the originals.
+            parameter.detach_().requires_grad_()
     internals.forget_logged_metrics(twin)
     return twin
-
-
-def _reachable(root: object, stops_at: Callable[[Any], bool]) -> Iterator[Any]:
-    """Yield the objects that one holds, at any depth. Of a function, only its own values count, and not its globals."""
-    seen, pending = {id(root)}, [root]
-    while pending:
-        if isinstance(item := pending.pop(), _ATOMS):
-            continue
-        yield item
-        if not stops_at(item):
-            inner = _held_by(item) if isinstance(item, FunctionType) else gc.get_referents(item)
-            pending += [each for each in inner if id(each) not in seen]
-            seen.update(map(id, inner))
-
-
-def _held_by(function: FunctionType) -> list[Any]:
-    if (source := internals.source_of_compiled(function)) is not None:
-        return [source]
-    return [*(function.__closure__ or ()), function.__defaults__, function.__kwdefaults__]
 
 
 def _prepare(model: nn.Module, memo: dict[int, Any]) -> list[FunctionType]:
     """Tell `deepcopy` what to use for each object that it would get wrong. Return the functions to fill in later."""
     functions = []
-    for item in _reachable(model, lambda each: isinstance(each, Tensor) or _is_replaced(each, memo)):
+    for item in reachable(model, lambda each: is_replaced(each, memo)):
         if id(item) in memo or isinstance(item, nn.Module | dict | list | tuple | set | CellType | MethodType):
             continue
         if isinstance(item, FunctionType):
-            if any(_held_by(item)):
-                memo[id(item)] = _empty_twin(item)
+            if function_copy.needs_twin(item):
+                memo[id(item)] = function_copy.empty_twin(item)
                 functions.append(item)
         elif (stand_in := _stand_in(item)) is not None:
             memo[id(item)] = stand_in
     return functions
-
-
-def _is_replaced(item: object, memo: dict[int, Any]) -> bool:
-    return id(item) in memo and not isinstance(item, FunctionType)
 
 
 def _stand_in(item: Any) -> Any:
@@ -97,6 +87,8 @@ def _stand_in(item: Any) -> Any:
         return UninitializedBuffer(device=item.device, dtype=item.dtype)  # type: ignore[call-arg]
     if isinstance(item, Tensor):
         return None if item.is_leaf else item.detach().clone()
+    if isinstance(item, ModuleType | DeviceMesh) or type(item) is object:  # The last is a marker, compared by `is`.
+        return item
     if is_a(item, Logger):  # type: ignore[type-abstract]
         return DummyLogger()
     if _is_from(item, _WRITERS):
@@ -121,40 +113,3 @@ def _can_be_copied(item: Any) -> bool:
         return hasattr(type(item), "__deepcopy__") or item.__reduce_ex__(4) is not None
     except Exception:
         return False
-
-
-def _empty_twin(function: FunctionType) -> FunctionType:
-    if internals.source_of_compiled(function) is not None:  # Trials run it uncompiled.
-
-        def uncompiled(*args: Any, **kwargs: Any) -> Any:
-            return vars(uncompiled)["__wrapped__"](*args, **kwargs)
-
-        return uncompiled  # type: ignore[return-value]
-    cells = tuple(CellType() for _ in function.__closure__ or ())
-    twin = FunctionType(function.__code__, function.__globals__, function.__name__, None, cells)
-    twin.__qualname__ = function.__qualname__
-    vars(twin).update(vars(function))
-    return twin
-
-
-def _fill(function: FunctionType, memo: dict[int, Any]) -> None:
-    twin = memo[id(function)]
-    if (source := internals.source_of_compiled(function)) is not None:
-        twin.__wrapped__ = _turned_to_the_copy(source, memo)
-        return
-    for cell, own in zip(function.__closure__ or (), twin.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # The cell is empty.
-            own.cell_contents = _turned_to_the_copy(cell.cell_contents, memo)
-    twin.__defaults__ = tuple(_turned_to_the_copy(each, memo) for each in function.__defaults__ or ()) or None
-    twin.__kwdefaults__ = {
-        key: _turned_to_the_copy(each, memo) for key, each in (function.__kwdefaults__ or {}).items()
-    }
-
-
-def _turned_to_the_copy(item: Any, memo: dict[int, Any]) -> Any:
-    """Return a copy of a function's value if it leads to the model. Anything else stays shared, as it always is."""
-    if id(item) in memo:
-        return memo[id(item)]
-    within = _reachable(item, lambda each: id(each) in memo or isinstance(each, Tensor))
-    leads_there = any(isinstance(each, nn.Module | Tensor) and id(each) in memo for each in within)
-    return copy.deepcopy(item, memo) if leads_there else item
