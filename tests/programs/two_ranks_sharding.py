@@ -1,6 +1,5 @@
 """`peak="auto"` through the helper, on models that are sharded in several ways. test_devices.py judges the results."""
 
-import sys
 import warnings
 
 import torch
@@ -11,10 +10,11 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from lightning_lr import AutoPeak, in_trial, with_schedule
-from tests.harness import loader, trainer_with
+from tests.harness import loader, recording, trainer_with, used
 from tests.programs.two_ranks import report
 
-LAYOUTS = ("nested", "whole module", "tied", "meta", "bf16", "recomputed", "tensor parallel", "validated")
+LAYOUTS = ("nested", "whole module", "tied", "meta", "bf16", "recomputed", "tensor parallel", "validated", "hooked")
+Adam = recording(torch.optim.Adam)
 FITS = []  # What each fit saw: the trials, and then the real run.
 
 
@@ -49,6 +49,11 @@ class Sharded(LightningModule):
         inputs = torch.randn(128, 4, generator=torch.Generator().manual_seed(int(batch))).to(self.device)
         return (self(inputs) - inputs[:, :1]).square().mean()
 
+    def on_fit_start(self):
+        if self.layout == "hooked" and self.global_rank:  # Only rank 1 can see that a repeat would do harm.
+            self.layers[0].register_forward_hook(lambda _, __, output: output * 0.95)
+        self.trainer.strategy.barrier()  # So the ranks must repeat this hook together, or not at all.
+
     def on_train_start(self):
         held = {"groups": len(torch.distributed.distributed_c10d._world.pg_map), "room": room_for_weights(self)}
         FITS.append({"is_trial": in_trial(self.trainer), "held": held, "losses": []})
@@ -62,7 +67,7 @@ class Sharded(LightningModule):
         self.log("val_loss", self.loss(batch), batch_size=1)
 
     def configure_optimizers(self):
-        return with_schedule(self, torch.optim.Adam(self.parameters(), lr=0.003), peak=self.peak)
+        return with_schedule(self, Adam(self.parameters(), lr=0.003), peak=self.peak)
 
 
 def room_for_weights(model):
@@ -84,12 +89,13 @@ def run(layout, peak):
     trainer.fit(model, loader(100), loader(2))
     search = trainer.callbacks[0].peak_search
     weights = [each.full_tensor().tolist() for each in model.state_dict().values()]
-    return {"peak": search and search.peak, "weights": weights, "fits": FITS.copy()}
+    rates = used(trainer.optimizers[0])
+    return {"peak": search and search.peak, "rates": rates, "weights": weights, "fits": FITS.copy()}
 
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    for layout in sys.argv[1:] or LAYOUTS:
+    for layout in LAYOUTS:
         auto = run(layout, AutoPeak(cost=60))
         results = {"auto": auto, "given": run(layout, auto["peak"]), "plain": run(layout, None)}
         report(layout, torch.distributed.get_rank(), results)

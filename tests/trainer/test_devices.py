@@ -226,6 +226,7 @@ def test_the_helper_searches_on_copies_of_the_sharded_model(sharded_searches, la
     auto, given, plain = (sharded_searches(layout)[name] for name in ("auto", "given", "plain"))
     *trials, real = auto["fits"]
     assert auto["peak"] != 0.003
+    assert (auto["rates"], plain["rates"]) == (close([auto["peak"]] * 8), [0.003] * 8)
     assert auto["weights"] == given["weights"] != plain["weights"]
     assert ([each["is_trial"] for each in trials], real["is_trial"]) == ([True] * len(trials), False)
 

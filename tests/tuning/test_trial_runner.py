@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn import functional
 
 from lightning_lr import AutoPeak, ScheduleCallback, in_trial
-from tests.harness import fit
+from tests.harness import SGD, close, fit, used
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:lightning_lr")]
 
@@ -35,7 +35,7 @@ class Plain(LightningModule):
         return loss
 
     def configure_optimizers(self):
-        return torch.optim.SGD([{"params": [p], "lr": 0.01 * getattr(p, "share", 1)} for p in self.parameters()])
+        return SGD([{"params": [p], "lr": 0.01 * getattr(p, "share", 1)} for p in self.parameters()])
 
 
 def a_parameter_with_an_attribute(model):
@@ -117,10 +117,13 @@ def an_on_fit_start_that_works_only_once(model):
 
 
 def losses(change, peak):
-    """The search, and the losses of each trial and then of the real run."""
+    """Check the real run's rates. Return the search, and the losses of each trial and then of the real run."""
     model, rule = type("Recorded", (Plain,), {"fits": []})(), ScheduleCallback(peak=peak)
     change(model)
-    fit(rule, model=model, batches=100, val=None, max_steps=8)
+    (optimizer,) = fit(rule, model=model, batches=100, val=None, max_steps=8).optimizers
+    highest = rule.peak_search.peak if rule.peak_search else peak or 0.01
+    for index, group in enumerate(optimizer.param_groups):
+        assert used(optimizer, index) == close([highest * getattr(group["params"][0], "share", 1)] * 8)
     return rule.peak_search, model.fits
 
 
