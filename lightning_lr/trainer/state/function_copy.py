@@ -1,4 +1,4 @@
-"""Turns a model's lambdas, hooks and other callables to its copy. `copy.deepcopy` leaves them with the original."""
+"""Makes the lambdas, hooks and other callables of a copied model point to the copy, and not to the original."""
 
 import contextlib
 import copy

@@ -36,9 +36,10 @@ def of_model(model: M) -> M:
         if isinstance(each, Dataset | DataLoader):
             data_copy.of_data(each, memo)
     functions = _prepare(model, memo)
+    # A tensor that only a function holds is no part of the model, so this walk leaves the functions out.
     held = list(reachable(model, lambda each: id(each) in memo or isinstance(each, FunctionType)))
     tensors = [each for each in held if isinstance(each, Tensor) and id(each) not in memo]
-    sharded = [each for each in held if sharded_copy.is_sharded(each)]
+    sharded = [each for each in held if sharded_copy.needs_twin(each)]
     try:
         memo.update({id(each): tensor_copy.bare_twin(each, memo) for each in tensors if tensor_copy.needs_twin(each)})
         memo.update({id(each): sharded_copy.empty_twin(each) for each in sharded})

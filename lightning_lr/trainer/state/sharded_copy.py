@@ -7,7 +7,8 @@ from torch import nn
 from torch.distributed import _composable_state
 
 
-def is_sharded(item: object) -> bool:
+def needs_twin(item: object) -> bool:
+    """Say whether `fully_shard` was called on this very module."""
     return isinstance(item, nn.Module) and hasattr(type(item), "unshard") and _state_of(item) is not None
 
 

@@ -34,7 +34,7 @@ def _values_of(tensor: Any, memo: dict[int, Any]) -> Any:
 
 def fill(tensor: Tensor, memo: dict[int, Any]) -> None:
     """Give a twin the original's attributes and gradient hooks. A module may build its groups from attributes."""
-    twin = copy.deepcopy(tensor, memo)
+    twin = copy.deepcopy(tensor, memo)  # This returns the twin that is in the memo, if there is one.
     vars(twin).update({name: copy.deepcopy(own, memo) for name, own in vars(tensor).items() if name not in vars(twin)})
     if tensor._backward_hooks:
         twin._backward_hooks = copy.deepcopy(tensor._backward_hooks, memo)
