@@ -37,9 +37,9 @@ def conclude(all_rungs: list[Rung], has_learnt: bool, limits: Limits, start: flo
         return _flat(rungs, start)
     if not has_learnt:
         why = (
-            "no trial did better than the untrained model in both its score and its training loss. The longest had "
-            f"{rungs[-1].steps} steps. If that is too few to learn in, raise cost. Otherwise check the labels, and "
-            "that the loss depends on the weights"
+            "no trial did better than the untrained model, to judge by the score and the training loss of the one "
+            f"that scored best. The longest had {rungs[-1].steps} steps. If that is too few to learn in, raise cost. "
+            "Otherwise check the labels, and that the loss depends on the weights"
         )
         return without_a_result(start, why, "no learning")
     results, overfits = rungs[-1].results, limits.passes >= ladder.MANY_PASSES and _overfits(rungs[-1].results)
