@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from lightning_lr.tuning import search
+from lightning_lr.tuning import learning, search
 from lightning_lr.tuning.search import Result, Results
 
 USUAL_DRIFT = 0.14  # The best peak falls as the length to this power. It is our fit to the logs of arXiv:2501.18965.
@@ -19,7 +19,6 @@ MANY_PASSES = 20  # Over the training data. From here on a run may overfit.
 _STEEP_DRIFT = 0.45  # A smaller measured drift is noise.
 _SHORTEST_TRIAL = 2
 _VALIDATION_SHARE = 1 / 6  # Of a trial's cost, at most.
-_LEARNT, _FITS_BETTER = 0.02, 0.01  # The shares by which the score and the training loss must beat no training.
 _NO_RATE = 1e-6  # Times the lowest peak. A trial at that rate stands for the untrained model.
 
 
@@ -43,10 +42,15 @@ class Rung:
     cost: float  # Of one trial.
     results: Results = field(default_factory=dict)
     untrained: Result | None = None
+    learnt: Results = field(default_factory=dict)  # The trials that are known to beat the untrained model.
 
     @property
     def has_a_score(self) -> bool:
         return any(each.score < math.inf for each in self.results.values())
+
+    @property
+    def best_has_learnt(self) -> bool:
+        return bool(self.learnt) and search.best_of(self.results) in self.learnt
 
 
 RunTrial = Callable[[float, Rung, bool], tuple[Result, float]]
@@ -60,19 +64,29 @@ class Ladder:
         self._limits, self._start, self._run_trial = limits, start, run_trial
         self._left = limits.allowed
         self.rungs: list[Rung] = []
-        self.has_learnt = False
+
+    @property
+    def _can_guess(self) -> bool:
+        """Say whether a best peak has been found that is more than chance, so that longer trials can start from it."""
+        return any(rung.best_has_learnt for rung in self.rungs)
 
     def climb(self) -> None:
         plan = _plan(self._limits)
         for number, (share, most_trials) in enumerate(plan):
-            rung = self._rung(self._left / most_trials if share is None else share * self._limits.allowed)
+            rung = self._last_rung(most_trials) if share is None else self._rung(share * self._limits.allowed)
             scored = [each for each in self.rungs if each.has_a_score]
             if self.rungs and (rung.steps < 1.5 * self.rungs[-1].steps or not scored):
                 return
             self.rungs.append(rung)
-            guess = peak_for(scored, rung.steps) if scored and self.has_learnt else None
+            guess = peak_for(scored, rung.steps) if self._can_guess else None
             self._fill(rung, guess, 2 * most_trials if number == len(plan) - 1 else most_trials)
-            self.has_learnt = self.has_learnt or (rung.has_a_score and self._beats_no_training(rung))
+            if rung.has_a_score and not self._can_guess:
+                self._compare_with_no_training(rung)
+
+    def _last_rung(self, trials: int) -> Rung:
+        """Share out what is left. If shorter trials have left doubt, the untrained model will need its part."""
+        kept = self._kept_for_no_training(self._rung(self._left / trials)) if self.rungs else 0
+        return self._rung((self._left - kept) / trials)
 
     def _rung(self, cost: float) -> Rung:
         limits = self._limits
@@ -88,7 +102,9 @@ class Ladder:
         earlier = [each for each in self.rungs[:-1] if each.has_a_score]
         start = search.best_of(earlier[-1].results) if earlier else self._start
         is_rough = rung is not self.rungs[0] and self.rungs[-2].steps < 2 * TRUSTED_TRIAL
-        while self._left >= rung.cost - 1e-9 and (len(rung.results) < most_trials or self._is_still_walking(rung)):
+        while len(rung.results) < most_trials or self._is_still_walking(rung):
+            if not self._can_pay(rung.cost + self._kept_for_no_training(rung)):
+                return
             peak = (
                 search.next_peak(rung.results, start)
                 if guess is None
@@ -105,30 +121,26 @@ class Ladder:
         is_first = rung is self.rungs[0]
         return is_first and len(rung.results) < 10 and not (rung.has_a_score and search.is_bracketed(rung.results))
 
-    def _beats_no_training(self, rung: Rung) -> bool:
-        """Say whether the best trial beats the untrained model. One that beats a lower peak has shown that already."""
-        best, lowest = rung.results[search.best_of(rung.results)], min(rung.results)
-        if _beats(best, rung.results[lowest]):
-            return True
-        short = Rung(math.ceil(self._limits.steps_per_batch), rung.val_batches, 0)
-        short.cost = rung.cost - rung.steps + short.steps
-        if self._left < short.cost:
-            return best.has_learnt
-        is_alike = self._left >= rung.cost and rung is self.rungs[0]
-        rung.untrained, cost = self._run_trial(lowest * _NO_RATE, rung if is_alike else short, False)
-        self._left -= cost
-        if is_alike:
-            return _beats(best, rung.untrained)
-        return best.has_learnt and _beats(best, rung.untrained._replace(train_loss=best.train_loss))
+    def _kept_for_no_training(self, rung: Rung) -> float:
+        """Return the cost to keep back for scoring the untrained model, until a trial has plainly learnt."""
+        return 0 if self._can_guess or learning.plainly_learnt(rung.results) else self._one_batch_of(rung).cost
 
+    def _one_batch_of(self, rung: Rung) -> Rung:
+        steps = math.ceil(self._limits.steps_per_batch)
+        return Rung(steps, rung.val_batches, rung.cost - rung.steps + steps)
 
-def _beats(result: Result, other: Result) -> bool:
-    """Say whether a trial scores better, and not by chance: a score can be noisy, so the training loss must agree."""
-    if other.score == math.inf:
-        return result.has_learnt
-    fit = other.train_loss - result.train_loss
-    scores_better = other.score - result.score > _LEARNT * abs(other.score)
-    return scores_better and (fit == 0 or fit > _FITS_BETTER * abs(other.train_loss))
+    def _compare_with_no_training(self, rung: Rung) -> None:
+        """Find the trials that learnt. Only in the first rung can the untrained model afford a whole trial."""
+        rung.learnt = learning.plainly_learnt(rung.results)
+        is_whole = rung is self.rungs[0] and self._can_pay(rung.cost)
+        trial = rung if is_whole else self._one_batch_of(rung)
+        if not rung.best_has_learnt and self._can_pay(trial.cost):
+            rung.untrained, cost = self._run_trial(min(rung.results) * _NO_RATE, trial, False)
+            self._left -= cost
+            rung.learnt = learning.better_than(rung.untrained, rung.results, saw_the_same_batches=is_whole)
+
+    def _can_pay(self, cost: float) -> bool:
+        return self._left >= cost - 1e-9
 
 
 def _plan(limits: Limits) -> list[tuple[float | None, int]]:

@@ -78,7 +78,7 @@ class _Search:
         ladder = Ladder(self._limits, run.peak, self._try)
         try:
             ladder.climb()
-            found = verdict.conclude(ladder.rungs, ladder.has_learnt, self._limits, run.peak)
+            found = verdict.conclude(ladder.rungs, self._limits, run.peak)
         except _NotIndependent as reason:
             found = verdict.without_a_result(run.peak, str(reason))
         return PeakSearch(

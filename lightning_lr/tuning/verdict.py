@@ -1,10 +1,11 @@
 """Turns the trials of a search into a peak, and says how far to trust it. It sees only numbers."""
 
+import dataclasses
 import math
 from typing import NamedTuple
 
 from lightning_lr.control.saved_search import Verdict
-from lightning_lr.tuning import ladder, search
+from lightning_lr.tuning import ladder, learning, search
 from lightning_lr.tuning.ladder import Limits, Rung
 from lightning_lr.tuning.search import Results
 
@@ -27,21 +28,19 @@ def without_a_result(start: float, why: str, verdict: Verdict = "unstable") -> C
     return Conclusion(verdict, None, (start, start), [f"No result, so the peak stays as it was: {why}."])
 
 
-def conclude(all_rungs: list[Rung], has_learnt: bool, limits: Limits, start: float) -> Conclusion:
+def conclude(all_rungs: list[Rung], limits: Limits, start: float) -> Conclusion:
     rungs = [rung for rung in all_rungs if rung.has_a_score]
     if not rungs:
         ran = any(rung.results for rung in all_rungs)
         why = "every trial blew up. Check the data and the loss" if ran else "the cost allows no trial"
         return without_a_result(start, why)
+    has_learnt = any(rung.learnt for rung in rungs)
     if _is_flat(rungs) and (has_learnt or _learns_unseen(rungs[0])):
         return _flat(rungs, start)
     if not has_learnt:
-        why = (
-            "no trial did better than the untrained model, to judge by the score and the training loss of the one "
-            f"that scored best. The longest had {rungs[-1].steps} steps. If that is too few to learn in, raise cost. "
-            "Otherwise check the labels, and that the loss depends on the weights"
-        )
-        return without_a_result(start, why, "no learning")
+        return _no_learning(rungs[-1], start)
+    if not any(rung.best_has_learnt for rung in rungs):
+        return _from_those_that_learnt(all_rungs, limits)
     results, overfits = rungs[-1].results, limits.passes >= ladder.MANY_PASSES and _overfits(rungs[-1].results)
     results = _with_ceiling(results, rungs[-2].results) if len(rungs) > 1 else results
     doubts = _doubts(all_rungs, rungs[-1].steps, results, limits, overfits)
@@ -54,10 +53,46 @@ def conclude(all_rungs: list[Rung], has_learnt: bool, limits: Limits, start: flo
             "Noisy result: the longest trials do best at a peak far from that of the shorter ones, and the cost "
             "allowed no trial beyond it. Raise cost."
         )
-    if any(rung.results and not rung.has_a_score for rung in all_rungs):
-        peak = min(peak, min(tried) / 2)
-    peak, reach = _rounded(peak), _WIDEST if doubts else _reach(results)
+    peak, reach = _rounded(_below_blow_ups(peak, all_rungs)), _WIDEST if doubts else _reach(results)
     return Conclusion("unstable" if doubts else "clear", peak, (peak / reach, peak * reach), doubts)
+
+
+def _no_learning(longest: Rung, start: float) -> Conclusion:
+    why = (
+        f"no trial did better than the untrained model, by {learning.BETTER_SCORE:.0%} in its score and with a lower "
+        f"training loss. The longest had {longest.steps} steps. If that is too few to learn in, raise cost. Otherwise "
+        "check the labels, and that the loss depends on the weights"
+    )
+    best = search.best_of(longest.results)
+    if longest.untrained is not None and learning.scores_better(longest.results[best], longest.untrained):
+        why += (
+            f". The trial at {best:.3g} did score better, which may be chance. If your training loss does not show "
+            "progress, as in a GAN, choose a peak from the scores and give it as a number"
+        )
+    return without_a_result(start, why, "no learning")
+
+
+def _from_those_that_learnt(all_rungs: list[Rung], limits: Limits) -> Conclusion:
+    """Choose a peak although the best score may be chance, since its trial did not learn."""
+    rung = next(each for each in reversed(all_rungs) if each.learnt)
+    drift = max(_least_drift(rung.steps, limits), _CAUTIOUS_DRIFT)
+    peak = ladder.peak_for([dataclasses.replace(rung, results=rung.learnt)], limits.run_steps, drift)
+    peak = _rounded(_below_blow_ups(peak, all_rungs))
+    warning = (
+        f"Noisy result: the trial at {search.best_of(rung.results):.3g} scored best, but its training loss does not "
+        f"bear that out. The peak is a cautious one, from the trial at {search.best_of(rung.learnt):.3g}, which did "
+        f"learn in its {rung.steps} steps. Raise cost."
+    )
+    return Conclusion(
+        "unstable", peak, (peak / _WIDEST, peak * _WIDEST), [warning, *_unseen_overfitting(rung.steps, limits)]
+    )
+
+
+def _below_blow_ups(peak: float, all_rungs: list[Rung]) -> float:
+    """Keep a peak below all that were tried, if every trial of some length blew up."""
+    if any(rung.results and not rung.has_a_score for rung in all_rungs):
+        return min(peak, min(each for rung in all_rungs for each in rung.results) / 2)
+    return peak
 
 
 def _least_drift(steps: int, limits: Limits) -> float:
@@ -153,12 +188,16 @@ def _doubts(all_rungs: list[Rung], steps: int, results: Results, limits: Limits,
             f"data {limits.passes:.0f} times, so the peak is far below the best trial's. Fewer epochs at a higher "
             "peak may do as well."
         )
-    elif limits.passes > _PASSES_TOLD and steps < limits.run_steps:
-        warnings.append(
-            f"The run may overfit: it passes over its data {limits.passes:.0f} times, and the trials are too short to "
-            "see that. If the validation loss rises during the run, use a lower peak or fewer epochs."
-        )
-    return warnings
+    return warnings if overfits else [*warnings, *_unseen_overfitting(steps, limits)]
+
+
+def _unseen_overfitting(steps: int, limits: Limits) -> list[str]:
+    if limits.passes <= _PASSES_TOLD or steps >= limits.run_steps:
+        return []
+    return [
+        f"The run may overfit: it passes over its data {limits.passes:.0f} times, and the trials are too short to "
+        "see that. If the validation loss rises during the run, use a lower peak or fewer epochs."
+    ]
 
 
 def _is_on_the_brink(results: Results) -> bool:

@@ -51,7 +51,7 @@ class Sharded(LightningModule):
 
     def on_fit_start(self):
         if self.layout == "hooked" and self.global_rank:  # Only rank 1 can see that a repeat would do harm.
-            self.layers[0].register_forward_hook(lambda _, __, output: output * 0.95)
+            self.layers[0].register_forward_hook(lambda _, __, output: output * 0.5)
         self.trainer.strategy.barrier()  # So the ranks must repeat this hook together, or not at all.
 
     def on_train_start(self):

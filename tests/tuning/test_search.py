@@ -1,6 +1,7 @@
 """The search's rules, on scores that are known functions of the peak and the length."""
 
 import math
+import random
 
 import pytest
 from hypothesis import given
@@ -23,7 +24,7 @@ def concluded(score, allowed=4000, run_steps=4000, passes=1, has_learnt=True, fi
 
     ladder = Ladder(limits, 1.0, run_trial)
     ladder.climb()
-    found = verdict.conclude(ladder.rungs, ladder.has_learnt, limits, 1.0)
+    found = verdict.conclude(ladder.rungs, limits, 1.0)
     assert sum(spent) <= allowed
     assert found.good_range[0] <= (found.peak or 1.0) <= found.good_range[1]
     return found
@@ -136,3 +137,18 @@ def test_a_trial_spans_the_run_and_gives_a_short_warmup_an_eighth():
     assert [run_step(step, 4, 100, 0) for step in range(4)] == [0, 25, 50, 75]
     assert [run_step(step, 16, 1420, 20) for step in (0, 1, 2, 3, 15)] == [0, 10, 20, 120, 1320]
     assert [run_step(step, 4, 100, 50) for step in range(4)] == [0, 25, 50, 75]
+
+
+@given(st.integers(0, 1200), st.integers(0, 10**6))
+def test_any_scores_keep_within_the_cost_and_the_untrained_model_is_scored_before_no_learning(allowed, seed):
+    limits, draw, spent = Limits(allowed, 1000, 1000, val_batches=(5, 2)), random.Random(seed), []
+
+    def run_trial(peak, rung, is_listed):
+        spent.append(rung.cost)
+        return Result(draw.uniform(1, 1.1), draw.uniform(1, 1.1), draw.random() < 0.2), rung.cost
+
+    ladder = Ladder(limits, 1.0, run_trial)
+    ladder.climb()
+    assert sum(spent) <= allowed
+    if verdict.conclude(ladder.rungs, limits, 1.0).verdict == "no learning":
+        assert all(rung.untrained is not None for rung in ladder.rungs if rung.results)
