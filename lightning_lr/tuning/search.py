@@ -5,6 +5,8 @@ from itertools import pairwise
 from typing import NamedTuple
 
 FLAT = 0.005  # Scores are alike if they differ by less than this share.
+AS_GOOD = 0.02  # A peak is as good as the best if its score is within this share.
+NARROWEST, WIDEST = 2.0, 2.75  # The factor by which the good range reaches to each side.
 
 _FIRST_STRIDE, _STRIDE, _FINEST = 4, 8, 2.1  # Ratios between peaks, in the first walk.
 _NEAR, _FURTHER = 2, 3  # And around a peak that shorter trials have found.
