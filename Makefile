@@ -59,6 +59,7 @@ bench-recovery: .venv/has-bench
 
 bench-peak: .venv-third-party/ready
 	.venv-third-party/bin/python benchmarks/peak.py
+	.venv-third-party/bin/python benchmarks/no_learning.py
 
 pictures: .venv/has-plot
 	.venv/bin/python docs/pictures.py

@@ -109,7 +109,7 @@ def draw(cases):
     axes.axvline(2, color="0.5", linestyle=":")
     axes.set_xscale("symlog", linthresh=2)
     ticks = [-2, 0, 2, 5, 20, 100, 500]
-    axes.set_xticks(ticks, [*map(str, ticks[:-1]), "500 or more"])
+    axes.set_xticks(ticks, [*map(str, ticks[:-1]), "500+"])
     axes.set(yticks=range(len(shown)), yticklabels=shown, xlabel="final validation loss over the best, in percent")
     axes.invert_yaxis()
     axes.grid(alpha=0.25)
