@@ -34,7 +34,7 @@ class Classifier(Task):
 
 
 def with_random_labels(parts, seed):
-    """Every class is as likely, so not even the share of each can be learnt."""
+    """Replace the labels by random ones. All that is left to learn is that every class is as likely."""
     classes, draw = int(parts[0].tensors[1].max()) + 1, torch.Generator().manual_seed(seed)
     pairs = (part.tensors for part in parts)
     return [TensorDataset(inputs, torch.randint(classes, labels.shape, generator=draw)) for inputs, labels in pairs]

@@ -37,10 +37,13 @@ def doubts_about(all_rungs: list[Rung], steps: int, results: Results, limits: Li
             f"data {limits.passes:.0f} times, so the peak is far below the best trial's. Fewer epochs at a higher "
             "peak may do as well."
         )
-    return warnings if overfits else [*warnings, *unseen_overfitting(steps, limits)]
+    else:
+        warnings += unseen_overfitting(steps, limits)
+    return warnings
 
 
 def unseen_overfitting(steps: int, limits: Limits) -> list[str]:
+    """Return a warning if the run may overfit later than trials of this many steps can show."""
     if limits.passes <= PASSES_TOLD or steps >= limits.run_steps:
         return []
     return [

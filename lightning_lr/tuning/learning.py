@@ -14,7 +14,7 @@ _BETTER_FIT = 0.01  # The same for the training loss.
 def plainly_learnt(results: Results) -> Results:
     """Return the trials that need no comparison with the untrained model.
 
-    Such a trial beats the lowest peak, and its own training loss fell. The first alone proves nothing, because the
+    Such a trial beats the one with the lowest peak, and its own training loss fell. Both are needed, because even the
     lowest peak may have done harm.
     """
     return {peak: each for peak, each in results.items() if each.has_learnt and _beats(each, results[min(results)])}
