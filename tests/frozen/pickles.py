@@ -182,6 +182,25 @@ if hasattr(lr, "Budget"):  # From 0.2.0 on.
         lr.ScheduleCallback(lr.Linear(), budget="12 samples", peak=0.5),
         lr.DivergenceRecovery(0.25, max_rewinds=3),
     ]
+if hasattr(lr, "AutoPeak"):  # From 0.3.0 on.
+    FOR_A_TRAINER |= {
+        "auto_peak": lambda: [lr.ScheduleCallback(lr.Linear(), peak=lr.AutoPeak("val_loss", "min", cost=2))],
+        "recovery_options": lambda: [
+            lr.ScheduleCallback(lr.Linear()),
+            lr.DivergenceRecovery(rewind_on_loss=False, save_bad_steps="bad"),
+        ],
+        "steered": lambda: [
+            lr.ScheduleCallback(
+                lr.Linear(), cooldown=lr.Cooldown(2, trigger_file="stop"), scale_file="scale", on_change="smooth"
+            )
+        ],
+        "torch_scheduler": lambda: [
+            lr.ScheduleCallback(partial(torch.optim.lr_scheduler.StepLR, step_size=1), interval="epoch")
+        ],
+        "torch_plateau": lambda: [
+            lr.ScheduleCallback(partial(torch.optim.lr_scheduler.ReduceLROnPlateau, patience=0), plateau=lr.Plateau())
+        ],
+    }
 
 
 def drive(scheduler, steps):
