@@ -1,7 +1,6 @@
 """Every public name explains its arguments and its result, and has an example that runs."""
 
 import doctest
-import importlib
 import inspect
 import re
 import warnings
@@ -12,9 +11,9 @@ import torch
 import lightning_lr
 from lightning_lr.report.preview import Preview
 from lightning_lr.tuning.result import PeakSearch
-from tests.frozen.public_api import MODULES, NOT_OURS
+from tests.public import PUBLIC
 
-PUBLIC = {name: getattr(module, name) for module in map(importlib.import_module, MODULES) for name in module.__all__}
+NOT_OURS = ("ScheduleCLI", "ScheduleWarning")  # They take the arguments of their base classes.
 WITHOUT_A_PAPER = {"Chain", "Function", "Noisy", "Piecewise", "Product"}
 
 

@@ -1,7 +1,7 @@
 """Converts a rule to its saved format and back. Nothing else knows the keys, so the classes are free to change.
 
-Version 2 is version 1 with further entries, each of which is left out where it is not in use. A new one
-needs no new version if a release that ignores it still uses the right rates.
+Version 2 is version 1 with further entries, each of which is left out where it is not in use. A new entry
+needs no new version. One whose meaning changes does.
 """
 
 import copy

@@ -1,7 +1,6 @@
 """Whole objects that earlier releases pickled go on with the same rates. New pickles hold no inner names."""
 
 import copy
-import importlib
 import io
 import json
 import pickle
@@ -13,8 +12,8 @@ from torch.optim.lr_scheduler import StepLR
 
 import lightning_lr as lr
 from tests.frozen import pickles
-from tests.frozen.public_api import MODULES
 from tests.harness import DATA, close, plain_optimizer, python, rates
+from tests.public import PUBLIC
 
 EXPECTED = {
     path: expected
@@ -23,11 +22,13 @@ EXPECTED = {
     for path in sorted(record.parent.glob(f"{name}.*"))
 }
 NEWEST = {path.stem: expected for path, expected in EXPECTED.items()}
-PUBLIC = [getattr(module, name) for module in map(importlib.import_module, MODULES) for name in module.__all__]
-ALLOWED = {f"{each.__module__} {each.__name__}" for each in PUBLIC} | {"lightning_lr.schedules.value unpickle"}
+ALLOWED = {f"{each.__module__} {name}" for name, each in PUBLIC.items()} | {"lightning_lr.schedules.value unpickle"}
 
 pytestmark = pytest.mark.filterwarnings(
-    "ignore:lightning_lr. The plan differs", "ignore:lightning_lr. decay=", "ignore:lightning_lr. The first stair"
+    "ignore:lightning_lr. The plan differs",
+    "ignore:lightning_lr. decay=",
+    "ignore:lightning_lr. The first stair",
+    "ignore:lightning_lr. No result",
 )
 
 

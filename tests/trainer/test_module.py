@@ -1,5 +1,6 @@
 """The mixin and the helper, and that every way in gives the same rates."""
 
+import inspect
 import os
 import warnings
 
@@ -273,3 +274,9 @@ def test_the_plan_goes_to_every_loggers_hyperparameters(monkeypatch):
     logged = loggers[2].experiment.get_run(loggers[2].run_id).data.params
     assert logged.items() >= {key: str(value) for key, value in expected.items()}.items()
     assert dict(model.hparams) == {"width": 3}
+
+
+def test_the_helper_takes_the_callbacks_options():
+    options = inspect.signature(ScheduleCallback).parameters.keys() - {"optimizer"}
+    bound = inspect.signature(with_schedule).bind("module", "optimizer", **dict.fromkeys(options))
+    assert bound.kwargs.keys() == options - {"schedule"}
