@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from lightning_lr import __version__
 from lightning_lr.extras import require
 from lightning_lr.report.text import plain
+from lightning_lr.schedules.secrets import hide_in_text
 
 _TRAINING_SECTIONS = (
     "trainer",
@@ -38,7 +39,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         else:
             _explain(parser.parse_args(arguments))
     except (ImportError, OSError, TypeError, ValueError) as error:
-        print(f"lightning-lr: {plain(' '.join(str(error).split()))}", file=sys.stderr)
+        print(f"lightning-lr: {plain(hide_in_text(' '.join(str(error).split())))}", file=sys.stderr)
         return 1
     return 0
 

@@ -13,6 +13,7 @@ from lightning_lr.extras import require
 from lightning_lr.report import drawing, text
 from lightning_lr.schedules import checks
 from lightning_lr.schedules.choices import Mode
+from lightning_lr.schedules.secrets import hide_in_text
 from lightning_lr.schedules.value import Value
 from lightning_lr.trainer.adapters import other_callbacks
 from lightning_lr.trainer.callback import FromFlags
@@ -73,7 +74,7 @@ class ScheduleFlags(_Base):  # type: ignore[misc, valid-type]
         try:
             flags.check_nesting(given)
         except ValueError as error:
-            parser.exit(2, f"error: {error}\n")
+            parser.exit(2, _error(error))
         with flags.plain_errors(given):
             super().parse_arguments(parser, args)
         self._launched_model = self._settings().clone().get("model")
@@ -111,7 +112,7 @@ class ScheduleFlags(_Base):  # type: ignore[misc, valid-type]
             given = flags.given_options(settings)
             callback = FromFlags(**given)
         except (TypeError, ValueError) as error:
-            self.parser.exit(2, f"error: {error}\n")
+            self.parser.exit(2, _error(error))
         if given and settings.get("lr_scheduler") and callback._rule.sets_rate:
             self.parser.exit(2, "error: --schedule and --lr_scheduler would both set the rate: give only --schedule.\n")
         if given:
@@ -130,7 +131,7 @@ class ScheduleFlags(_Base):  # type: ignore[misc, valid-type]
                 result = preview(self.trainer, model, datamodule=datamodule, ckpt_path=resume.get("ckpt_path"))
             result.show(output)
         except (ImportError, OSError, ValueError) as error:
-            self.parser.exit(1, f"error: {error}\n")
+            self.parser.exit(1, _error(error))
 
     def before_find_peak(self) -> None:
         self.trainer.find_peak = None
@@ -152,7 +153,7 @@ class ScheduleFlags(_Base):  # type: ignore[misc, valid-type]
                 if output is not None:
                     search.save(output)
         except (ImportError, OSError, ValueError) as error:
-            self.parser.exit(1, f"error: {error}\n")
+            self.parser.exit(1, _error(error))
 
 
 class ScheduleCLI(ScheduleFlags, LightningCLI):
@@ -166,6 +167,10 @@ class ScheduleCLI(ScheduleFlags, LightningCLI):
         >>> flags = ["--trainer.max_steps=10", "--trainer.barebones=true", "--schedule=Cosine"]
         >>> cli = ScheduleCLI(DemoModel, args=["fit", *flags])
     """
+
+
+def _error(cause: object) -> str:
+    return f"error: {hide_in_text(str(cause))}\n"
 
 
 def _preview_arguments(

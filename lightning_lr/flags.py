@@ -23,6 +23,7 @@ from lightning_lr.control.plateau import Plateau
 from lightning_lr.optim.scheduler import ScheduledLR
 from lightning_lr.schedules import checks
 from lightning_lr.schedules.base import Schedule
+from lightning_lr.schedules.secrets import hide_in_text
 from lightning_lr.schedules.value import subclasses
 from lightning_lr.trainer.options import RuleOptions
 
@@ -143,7 +144,7 @@ def plain_errors(arguments: Any) -> Iterator[None]:
             printed = io.StringIO(f"error: {cause(complaint, arguments).strip()}\n")
         raise
     finally:
-        sys.stderr.write(printed.getvalue())
+        sys.stderr.write(hide_in_text(printed.getvalue()))
 
 
 def cause(complaint: str, arguments: Any) -> str:

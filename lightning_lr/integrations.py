@@ -7,7 +7,7 @@ import torch
 import yaml
 
 from lightning_lr.schedules.base import Schedule
-from lightning_lr.schedules.value import Value, unpickle
+from lightning_lr.schedules.value import Value, shown, unpickle
 
 
 def is_our_command() -> bool:
@@ -18,7 +18,7 @@ def is_our_command() -> bool:
 
 def register() -> None:
     torch.serialization.add_safe_globals([unpickle])
-    yaml.add_multi_representer(Value, lambda dumper, value: dumper.represent_dict(value.to_dict()))
+    yaml.add_multi_representer(Value, lambda dumper, value: dumper.represent_dict(shown(value.to_dict())))
     Schedule._repr_png_ = _draw  # type: ignore[attr-defined]
 
 

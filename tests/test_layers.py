@@ -19,7 +19,7 @@ from tests.harness import ROOT, python
 
 PACKAGE = ROOT / "lightning_lr"
 LAYERS = ["schedules", "control", "optim", "compat", "trainer", "report", "tuning"]
-WITH_LIGHTNING = {"torch", "lightning", "typing_extensions", "fsspec"}
+WITH_LIGHTNING = {"torch", "lightning", "typing_extensions", "fsspec", "yaml"}
 LIBRARIES = {
     "optim": {"torch"},
     "compat": {"torch"},

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from fsspec.core import url_to_fs
 
+from lightning_lr.schedules.secrets import hide_in_path
 from lightning_lr.trainer.checkpoint import SavedLoop, encode_loop, states_in
 
 _LEVELS_SEARCHED = 5
@@ -18,27 +19,41 @@ _LEVELS_SEARCHED = 5
 _STATE_FILES = ("meta.pt", "mp_rank_00_model_states.pt", "zero_pp_rank_0_mp_rank_00_model_states.pt")
 
 
-def read_states(given: str | Path) -> dict[str, Any]:
-    filesystem, path = url_to_fs(str(given))
-    if filesystem.isdir(path):
-        inside = [f"{path}/{folder}{name}" for folder in ("", "checkpoint/") for name in _STATE_FILES]
-        path = next(filter(filesystem.isfile, inside), None)
+def read_states(path_or_url: str | Path) -> dict[str, Any]:
+    given = hide_in_path(path_or_url)
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            path = _local_file(str(path_or_url), folder)
+        except Exception as error:  # Its text may quote the whole URL.
+            raise OSError(f"{given} cannot be read ({type(error).__name__}): check it, or try again.") from None
         if path is None:
+            raise FileNotFoundError(f"There is no file {given}: check the path.")
+        if path.is_dir():
             raise ValueError(
                 f"{given} is a folder without a meta.pt or a checkpoint/*_model_states.pt, so it is no checkpoint "
                 "of FSDP, ModelParallelStrategy or DeepSpeed. Give a .ckpt file or folder."
             )
-    if not filesystem.isfile(path):
-        raise FileNotFoundError(f"There is no file {given}: check the path.")
-    with tempfile.TemporaryDirectory() as folder:
-        if not getattr(filesystem, "local_file", False):  # Only a local file can be memory-mapped.
-            filesystem.get_file(path, f"{folder}/checkpoint")
-            path = f"{folder}/checkpoint"
-        checkpoint = _load(Path(path), given)
+        checkpoint = _load(path, given)
     states = (states_in(checkpoint) if isinstance(checkpoint, dict) else {}) or _scheduler_states(checkpoint)
     if not states:
         raise ValueError(f"{given} holds no lightning_lr state: it was saved without a schedule, or as weights only.")
     return states
+
+
+def _local_file(path_or_url: str, downloads: str) -> Path | None:
+    """Return the file that holds the state, a folder if there is no such file in the one given, or None."""
+    filesystem, path = url_to_fs(path_or_url)
+    if filesystem.isdir(path):
+        inside = [f"{path}/{folder}{name}" for folder in ("", "checkpoint/") for name in _STATE_FILES]
+        path = next(filter(filesystem.isfile, inside), None)
+        if path is None:
+            return Path(downloads)
+    if not filesystem.isfile(path):
+        return None
+    if getattr(filesystem, "local_file", False):
+        return Path(path)
+    filesystem.get_file(path, f"{downloads}/checkpoint")  # Only a local file can be memory-mapped.
+    return Path(downloads, "checkpoint")
 
 
 def _scheduler_states(checkpoint: Any) -> dict[str, Any]:
@@ -53,7 +68,7 @@ def _scheduler_states(checkpoint: Any) -> dict[str, Any]:
     return {str(number): {"loop": encode_loop(SavedLoop())} | state for number, state in enumerate(found)}
 
 
-def _load(path: Path, given: str | Path) -> Any:
+def _load(path: Path, given: str) -> Any:
     not_one = f"{given} is not a checkpoint, or is cut short or damaged: give a .ckpt file that Lightning saved."
     with path.open("rb") as file:
         if not zipfile.is_zipfile(file):

@@ -15,6 +15,7 @@ from lightning_lr.report.track import Track
 from lightning_lr.schedules import checks
 from lightning_lr.schedules.base import Schedule, needs, plain_run
 from lightning_lr.schedules.lengths import MAX_LENGTH
+from lightning_lr.schedules.secrets import hide_in_path
 from lightning_lr.trainer.rule import Rule
 
 MOST_CSV_ROWS = 200_000
@@ -144,7 +145,7 @@ def _phases(track: Track) -> list[tuple[str, int, int]]:
 
 
 def unknowns_of(rule: Rule, controller: Controller) -> list[str]:
-    unknowns = [f"the scale that {rule.scale_file} sets."] if rule.scale_file else []
+    unknowns = [f"the scale that {hide_in_path(rule.scale_file)} sets."] if rule.scale_file else []
     if rule.auto_peak is not None and not controller.progress.step:
         unknowns.append("the peak that the search will choose. This preview uses the optimizer's own rate.")
     if controller.baseline.interval != controller.plan.run.interval:

@@ -2,10 +2,13 @@
 
 import difflib
 import math
+import os
 import reprlib
 import warnings
 from collections.abc import Iterable
 from typing import Any, get_args
+
+from lightning_lr.schedules.secrets import hide_in_path, hide_in_text
 
 MAX_SIZE = 10_000
 
@@ -20,7 +23,18 @@ _OTHER_LIBRARIES = {
     "step_size": ("every",),
 }
 
-_SHORT = reprlib.Repr()
+
+class _Short(reprlib.Repr):
+    """Hides secrets before it shortens a text, since half a URL could no longer be recognized."""
+
+    def repr1(self, x: Any, level: int) -> str:
+        is_path = isinstance(x, str | bytes | os.PathLike)
+        if is_path and (shown := hide_in_path(x)) != str(x):
+            return self.repr_str(shown, level)
+        return super().repr1(x, level)
+
+
+_SHORT = _Short()
 _SHORT.maxstring = _SHORT.maxother = 80
 
 
@@ -35,7 +49,7 @@ class ScheduleWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    warnings.warn(f"lightning_lr: {message}", ScheduleWarning, stacklevel=2)
+    warnings.warn(f"lightning_lr: {hide_in_text(message)}", ScheduleWarning, stacklevel=2)
 
 
 def brief(value: object) -> str:

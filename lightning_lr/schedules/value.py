@@ -5,11 +5,13 @@ import copyreg
 import functools
 import inspect
 import numbers
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, SupportsIndex, TypeVar
 
 from lightning_lr.schedules.checks import brief, check_size, suggestion
 from lightning_lr.schedules.functions import is_local, name_of, path_of
+from lightning_lr.schedules.secrets import hide_in_path
 
 MAX_DEPTH = 16
 _TOO_DEEP = f"Schedules nest at most {MAX_DEPTH} deep. Put the parts side by side in one Chain or Product."
@@ -232,7 +234,7 @@ def describe_form(form: Any) -> str:
     if is_form(form):
         arguments = (f"{name}={describe_form(value)}" for name, value in form.get("init_args", {}).items())
         return f"{form['class_path'].rpartition('.')[2].lstrip('_')}({', '.join(arguments)})"
-    return f"[{', '.join(map(describe_form, form))}]" if isinstance(form, list) else repr(form)
+    return f"[{', '.join(map(describe_form, form))}]" if isinstance(form, list) else repr(shown(form))
 
 
 def is_form(item: object) -> bool:
@@ -316,4 +318,13 @@ def plain(item: Any) -> Any:
 def _source(item: Any) -> str:
     if isinstance(item, list | tuple):
         return f"[{', '.join(map(_source, item))}]"
-    return repr(item) if isinstance(item, Value) else repr(plain(item))
+    return repr(item) if isinstance(item, Value) else repr(shown(plain(item)))
+
+
+def shown(item: Any) -> Any:
+    """Return plain values as they may be printed or logged, without the secrets of any URL."""
+    if isinstance(item, dict):
+        return {key: shown(inner) for key, inner in item.items()}
+    if isinstance(item, list):
+        return [shown(inner) for inner in item]
+    return hide_in_path(item) if isinstance(item, str | os.PathLike) else item

@@ -74,6 +74,7 @@ class SavedLoop:
     tally: Tally | None = None
     scale_requested: tuple[float, int] | None = None
     scale_file_seen: str | None = None  # The version of the scale file that has been dealt with.
+    trigger_file_seen: tuple[str, str] | None = None  # The trigger file's name, and its stamp when the run began.
     found_factor: float = 1.0  # The factor that a search has put on the launched peaks.
     search: SavedSearch | None = None
     given_peak: float | None = None  # The rule's `peak=`, in a run that had a search.
@@ -95,6 +96,7 @@ def encode_loop(loop: SavedLoop) -> dict[str, Any]:
         "ahead_at": loop.ahead_at,
         "scale_requested": loop.scale_requested,
         "scale_file_seen": loop.scale_file_seen,
+        "trigger_file_seen": loop.trigger_file_seen,
         "found_factor": None if loop.found_factor == 1 else loop.found_factor,
         "search": loop.search and saved_search.encode(loop.search),
         "given_peak": loop.given_peak,
@@ -157,6 +159,7 @@ def decode(state: Any) -> Saved:
             tally=_read_tally(loop.section("tally")) if "tally" in loop else None,
             scale_requested=_read_request(loop.section("scale_requested")) if "scale_requested" in loop else None,
             scale_file_seen=loop.of_type("scale_file_seen", str) if "scale_file_seen" in loop else None,
+            trigger_file_seen=_read_stamp(loop.section("trigger_file_seen")) if "trigger_file_seen" in loop else None,
             search=saved_search.decode(loop.section("search")) if "search" in loop else None,
             given_peak=loop.number("given_peak") if "given_peak" in loop else None,
             found_factor=loop.number("found_factor", lowest=1e-308) if "found_factor" in loop else 1.0,
@@ -171,6 +174,10 @@ def _read_tally(tally: Fields) -> Tally:
 
 def _read_request(request: Fields) -> tuple[float, int]:
     return request.number(0, lowest=1e-308), request.count(1)
+
+
+def _read_stamp(seen: Fields) -> tuple[str, str]:
+    return seen.of_type(0, str), seen.of_type(1, str)
 
 
 def _read_experience(epochs: Fields) -> Experience:

@@ -5,11 +5,12 @@ from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_lr.control.history import Event, sentence
 from lightning_lr.schedules import checks
+from lightning_lr.schedules.secrets import hide_in_text
 from lightning_lr.trainer.adapters import other_callbacks
 
 
 def say(line: str) -> None:
-    rank_zero_info(f"lightning_lr: {line}")
+    rank_zero_info(f"lightning_lr: {hide_in_text(line)}")
 
 
 def announce(event: Event | None) -> None:

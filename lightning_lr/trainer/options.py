@@ -15,6 +15,7 @@ from lightning_lr.optim.binding import GroupSelection
 from lightning_lr.schedules.base import Schedule
 from lightning_lr.schedules.choices import Interval, OnChange
 from lightning_lr.schedules.lengths import Length
+from lightning_lr.schedules.value import shown
 from lightning_lr.trainer.rule import Rule, SchedulerFactory, given_options
 
 Origin = Literal["callback", "mixin", "helper", "flags"]
@@ -120,7 +121,7 @@ class RuleOptions:
         return self._spec.rule
 
     def __repr__(self) -> str:
-        arguments = ", ".join(f"{name}={value!r}" for name, value in self._spec.options.items())
+        arguments = ", ".join(f"{name}={shown(value)!r}" for name, value in self._spec.options.items())
         return f"{type(self).__name__}({arguments})"
 
     @property

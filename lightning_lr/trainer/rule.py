@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from torch.optim import Optimizer
@@ -74,7 +74,7 @@ class Rule:
     auto_peak: AutoPeak | None
     replace_scheduler: bool
     budget: Budget | None
-    scale_file: str | None
+    scale_file: str | None = field(repr=False)
 
     def __post_init__(self) -> None:
         budget, cooldown = self.budget, self.cooldown

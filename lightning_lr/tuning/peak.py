@@ -11,6 +11,7 @@ from lightning_lr.report.peak_search import PeakSearch
 from lightning_lr.schedules import checks
 from lightning_lr.schedules.choices import Mode
 from lightning_lr.schedules.lengths import Length
+from lightning_lr.schedules.secrets import hide_in_path
 from lightning_lr.trainer import checkpoint
 from lightning_lr.trainer.adapters import internals
 from lightning_lr.trainer.adapters.other_callbacks import is_a
@@ -99,7 +100,7 @@ def _check(trainer: Trainer) -> None:
 
 def _instead_of_a_search(runner: TrialRunner, path: Any) -> PeakSearch:
     """Return the search that a checkpoint holds. If that cannot be read, return a result without trials."""
-    note = f"The next fit resumes from {path} and keeps its peak, so find_peak makes no search."
+    note = f"The next fit resumes from {hide_in_path(path)} and keeps its peak, so find_peak makes no search."
     say(note)
     with contextlib.suppress(OSError, ValueError):
         for state in read_states(path).values():

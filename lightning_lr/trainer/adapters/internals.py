@@ -49,6 +49,7 @@ REQUIRED = {
     "MLFlowLogger": ("_tracking_uri",),
     "EarlyStopping": ("_check_on_train_epoch_end",),
     "ModelCheckpoint": (
+        "_enable_version_counter",
         "_every_n_train_steps",
         "_last_checkpoint_saved",
         "_last_global_step_saved",
@@ -327,6 +328,33 @@ def epochs_before_swa_added_one(swa: Any) -> int:
 
 def last_saved_step(model_checkpoint: Any) -> int:
     return int(model_checkpoint._last_global_step_saved)
+
+
+def count_versions(model_checkpoint: Any) -> None:
+    """Make it add a version to a name that is taken."""
+    vars(model_checkpoint)["_enable_version_counter"] = True
+
+
+def forget_saved_files(model_checkpoint: Any) -> None:
+    """Make it forget the files that it has saved or has been told of, so that it removes none of them."""
+    vars(model_checkpoint).update(
+        best_k_models={},
+        best_model_path="",
+        best_model_score=None,
+        kth_best_model_path="",
+        last_model_path="",
+        _last_checkpoint_saved="",
+    )
+
+
+def free_path(model_checkpoint: Any, trainer: Trainer, name: str) -> str:
+    """Return a path in its folder, with a version where it would add one. This is a collective call."""
+    path: str = model_checkpoint.format_checkpoint_name({}, name)
+    version = model_checkpoint.STARTING_VERSION
+    while model_checkpoint._enable_version_counter and model_checkpoint.file_exists(path, trainer):
+        path = model_checkpoint.format_checkpoint_name({}, name, ver=version)
+        version += 1
+    return path
 
 
 def save_as_final(model_checkpoint: Any, trainer: Trainer, path: str | None, *, ranks_it: bool) -> None:

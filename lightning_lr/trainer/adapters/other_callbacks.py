@@ -22,6 +22,7 @@ from torch.optim import Optimizer
 from torch.optim.swa_utils import SWALR
 
 from lightning_lr.optim.snapshot import parameters_of
+from lightning_lr.schedules.run import Run
 from lightning_lr.trainer.adapters import internals
 
 T = TypeVar("T")
@@ -74,6 +75,17 @@ def max_time(trainer: Trainer) -> float | None:
     timer = find(trainer, Timer)
     left = None if timer is None else timer.time_remaining()
     return None if timer is None or left is None else round(left + timer.time_elapsed(), 3)
+
+
+def fewest_steps(trainer: Trainer, run: Run) -> int:
+    """Return the steps before which the Trainer does not stop. Epochs count only if their size is known."""
+    min_epochs = trainer.min_epochs or 0
+    by_epochs = int(run.step_at(min_epochs)) if run.epoch_sizes else 0
+    return max(int(trainer.min_steps or 0), by_epochs)
+
+
+def describe_minimum(trainer: Trainer) -> str:
+    return f"The Trainer will not stop before min_steps={trainer.min_steps} and min_epochs={trainer.min_epochs}"
 
 
 def find_swa(trainer: Trainer) -> StochasticWeightAveraging | None:

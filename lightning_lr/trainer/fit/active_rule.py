@@ -19,7 +19,7 @@ from lightning_lr.trainer.messages import Warner, announce, say
 from lightning_lr.trainer.plateau.best_weights import BestWeights
 from lightning_lr.trainer.plateau.handler import PlateauHandler
 from lightning_lr.trainer.plateau.monitor import Monitor
-from lightning_lr.trainer.requests import cooldowns
+from lightning_lr.trainer.requests import branch, cooldowns
 from lightning_lr.trainer.requests.steering import Steering
 from lightning_lr.trainer.state.training_state import TrainingState
 
@@ -73,6 +73,8 @@ class ActiveRule:
             if controller.cooling is None:
                 self.monitor.check_source()
             self._plateau.start()
+        if self.rule.cools_on("resume"):
+            branch.spare_the_trunk(self._trainer, starts_here=self.trigger is not None)
         self.guard.write()
         parts = (
             controller.plan.plateau,

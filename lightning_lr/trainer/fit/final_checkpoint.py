@@ -1,6 +1,5 @@
 """Ends a run with a validation and a checkpoint, when a rule has stopped it."""
 
-import os
 import weakref
 
 from lightning.pytorch import Trainer
@@ -30,7 +29,7 @@ def conclude(trainer: Trainer, position: Position, cause: str, restored: bool) -
 
 
 def _save_under_own_name(trainer: Trainer, saver: ModelCheckpoint, cause: str, restored: bool) -> None:
-    path = os.path.join(saver.dirpath or "", f"{cause}-step={trainer.global_step}.ckpt")
+    path = internals.free_path(saver, trainer, f"{cause}-step={trainer.global_step}")
     if saver.monitor is None:
         saver.best_model_path = path  # With nothing to monitor, its best is its latest.
     trainer.save_checkpoint(path)

@@ -296,6 +296,7 @@ class Fit:
             cooldown_requested=bool(trigger and trigger.request.waiting(position.batches, on_all_ranks)),
             scale_requested=rule.steering.request.waiting(position.batches, on_all_ranks),
             scale_file_seen=rule.steering.file_seen,
+            trigger_file_seen=trigger.file.first_seen if trigger and trigger.file else None,
             experience=self.run_length.experience,
             ahead_at=None if position is tracker.position else internals.batches_in_epoch(trainer),
             handed_to_swa=rule.guard.handed_to_swa,

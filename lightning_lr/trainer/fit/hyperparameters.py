@@ -10,7 +10,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.core.saving import save_hparams_to_yaml
 from lightning.pytorch.loggers import TensorBoardLogger
 
-from lightning_lr.schedules.value import Value, plain
+from lightning_lr.schedules.value import Value, plain, shown
 from lightning_lr.trainer.adapters import other_callbacks
 from lightning_lr.trainer.fit.active_rule import ActiveRule
 from lightning_lr.trainer.messages import say
@@ -97,7 +97,7 @@ def _plan_of(rule: ActiveRule) -> dict[str, Any]:
 def _arguments(value: Value) -> dict[str, Any]:
     defaults = {name: p.default for name, p in inspect.signature(type(value)).parameters.items()}
     arguments = {
-        name: each if isinstance(each, Value | tuple) else plain(each)
+        name: each if isinstance(each, Value | tuple) else shown(plain(each))
         for name, each in (defaults | value._arguments).items()
     }
     return {

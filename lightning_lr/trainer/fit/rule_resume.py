@@ -60,7 +60,7 @@ def resume_rule(
     trigger = None
     if rule.cooldown is not None and (earlier is None or earlier.cooling is None):
         limits = clock.run(run_length.measure(rule.interval, None, *past))
-        trigger = CooldownTrigger(trainer, rule.cooldown, limits, progress, loop.cooldown_requested, warn)
+        trigger = CooldownTrigger(trainer, rule.cooldown, limits, progress, loop, warn)
     if trigger and rule.cools_on("resume") and earlier is not None:  # A new plan must not move its start.
         trigger.begin(earlier, progress, "at the resume")
     plan = Plan(rule.schedule, rule.plateau, clock.run(run))

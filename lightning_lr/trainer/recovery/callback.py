@@ -10,7 +10,7 @@ from typing_extensions import override
 from lightning_lr.control.divergence import DivergenceDetector
 from lightning_lr.old_pickles import upgrade_recovery
 from lightning_lr.schedules import checks
-from lightning_lr.schedules.value import PICKLED
+from lightning_lr.schedules.value import PICKLED, shown
 from lightning_lr.trainer.adapters import internals, other_callbacks
 from lightning_lr.trainer.callback import EitherCallback
 from lightning_lr.trainer.fit.coordinator import Coordinator
@@ -79,7 +79,7 @@ class DivergenceRecovery(EitherCallback):
         self._runner: RecoveryRunner | None = None
 
     def __repr__(self) -> str:
-        arguments = ", ".join(f"{name}={value!r}" for name, value in self._options._asdict().items())
+        arguments = ", ".join(f"{name}={shown(value)!r}" for name, value in self._options._asdict().items())
         return f"{type(self).__name__}({arguments})"
 
     def __getstate__(self) -> dict[str, Any]:

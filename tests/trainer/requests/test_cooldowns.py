@@ -11,7 +11,7 @@ from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.loggers.utilities import _scan_checkpoints
 
 from lightning_lr import Constant, Cooldown, Linear, Plateau, ScheduleCallback
-from tests.harness import FALL, Toy, at_step, checkpoint_at, close, every_step, fit, on, rates, used
+from tests.harness import FALL, Toy, at_step, checkpoint_at, close, every_step, fit, needs_lightning, on, rates, used
 
 
 def cooling(length=4, schedule=None, plateau=None, interval=None, **settings):
@@ -119,14 +119,31 @@ def test_a_trigger_file_is_seen_soon_and_seldom_looked_for(monkeypatch):
     assert [os.path.basename(str(path)) for path in looks].count("now") == 8
 
 
-def test_a_stale_trigger_file_is_announced_and_ignored_until_touched():
+def test_a_stale_trigger_file_is_announced_and_ignored_until_touched(said):
     Path("now").touch()
     os.utime("now", (0, 0))
-    with pytest.warns(UserWarning, match="there already"):
-        values = rates(
-            cooling(trigger_file=Path("now")), at_step(25, lambda trainer: Path("now").touch()), max_steps=99
-        )
+    values = rates(cooling(trigger_file=Path("now")), at_step(25, lambda trainer: Path("now").touch()), max_steps=99)
     assert values == [1] * 30 + FALL
+    assert "from before this run" in said[0]
+
+
+@pytest.mark.parametrize("is_stale", [False, True])
+@pytest.mark.parametrize("is_touched", [False, True])
+def test_a_trigger_file_that_is_touched_between_two_jobs(is_stale, is_touched):
+    if is_stale:
+        Path("now").touch()
+        os.utime("now", (0, 0))
+    first = checkpoint_at(3, cooling(trigger_file="now"), max_steps=8)
+    second = checkpoint_at(5, cooling(trigger_file="now"), folder="second", max_steps=8, ckpt=first)
+    if is_touched:
+        Path("now").touch()
+    assert rates(cooling(trigger_file="now"), max_steps=25, ckpt=second) == (FALL if is_touched else [1] * 20)
+
+
+def test_another_trigger_file_at_a_resume_is_not_taken_for_a_touch():
+    path = checkpoint_at(3, cooling(trigger_file="now"), max_steps=8)
+    Path("other").touch()
+    assert rates(cooling(trigger_file="other"), max_steps=15, ckpt=path) == [1] * 12
 
 
 @pytest.fixture
@@ -235,17 +252,70 @@ def test_the_cooled_model_is_the_best_where_it_is_best(trunk, slope, best, save_
     assert [step_of(saver.best_model_path) for saver in savers] == [best, 26 - best]
 
 
-def test_a_branch_into_its_trunks_folder_is_told(trunk):
-    with pytest.warns(UserWarning, match="trunk's folder"):
-        fit(cooling(when="resume"), ModelCheckpoint("steps"), max_epochs=99, ckpt=trunk)
+def files_in(folder):
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
 
 
-@pytest.mark.parametrize("minimum", [{"min_steps": 10}, {"min_epochs": 2}])
-def test_a_minimum_beyond_the_cooldowns_end_is_told_at_the_start(minimum):
-    model = Toy()
-    with pytest.raises(UserWarning, match="will not stop before"):
-        fit(cooling(), model=model, max_steps=20, **minimum)
-    assert model.global_step == 0
+@pytest.mark.parametrize(
+    "saving",
+    [
+        {"save_last": True},
+        {"save_last": "link", "every_n_train_steps": 2},
+        {"save_last": True, "monitor": "val_loss", "save_top_k": 2},
+        {"save_last": True, "filename": "model", "enable_version_counter": False},
+        {"save_top_k": -1, "every_n_train_steps": 1},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("shares_the_object", [False, True])
+def test_no_branch_removes_or_replaces_a_file_that_was_there(saving, shares_the_object):
+    def run(*callbacks, **options):
+        saver = shared if shares_the_object else ModelCheckpoint("c", **saving)
+        fit(*callbacks, saver, model=Toy(metric=lambda module: -module.global_step), **options)
+        return saver
+
+    shared = ModelCheckpoint("c", **saving)
+    saver = run(ScheduleCallback(), max_epochs=3)
+    start = saver.last_model_path or "c/epoch=1-step=8.ckpt"
+    for length in (10, 10, 3):
+        before = files_in("c")
+        saver = run(cooling(length, when="resume"), max_epochs=99, ckpt=start)
+        assert before.items() <= files_in("c").items()
+        assert step_of(saver.last_model_path or saver.best_model_path) == step_of(start) + length
+
+
+def test_an_interrupted_branch_spares_its_trunk_too():
+    saving = {"save_last": True, "every_n_train_steps": 1, "enable_version_counter": False}
+    fit(ScheduleCallback(), ModelCheckpoint("c", **saving), max_steps=6)
+    before, saver = files_in("c"), ModelCheckpoint("c", **saving)
+    with pytest.raises(ZeroDivisionError):
+        fit(cooling(when="resume"), saver, at_step(9, lambda _: 1 / 0), max_steps=99, ckpt="c/last.ckpt")
+    again = rates(cooling(when="resume"), ModelCheckpoint("c", **saving), max_steps=99, ckpt=saver.last_model_path)
+    assert again == FALL[2:]
+    assert before.items() <= files_in("c").items()
+
+
+@needs_lightning("2.6")
+def test_a_branch_that_fails_spares_its_trunk():
+    saving = {"filename": "model", "save_on_exception": True}
+    fit(ScheduleCallback(), ModelCheckpoint("c", **saving), max_steps=4)
+    before, failing = files_in("c"), at_step(6, lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        fit(cooling(when="resume"), ModelCheckpoint("c", **saving), failing, max_steps=99, ckpt="c/model.ckpt")
+    assert before.items() < files_in("c").items()
+
+
+def test_the_closing_checkpoints_of_several_runs_get_versions():
+    for _ in range(3):
+        fit(ScheduleCallback(budget="3 samples"), ModelCheckpoint("c", every_n_train_steps=100), max_epochs=9)
+    assert files_in("c").keys() == {"budget-step=3.ckpt", "budget-step=3-v1.ckpt", "budget-step=3-v2.ckpt"}
+
+
+@pytest.mark.parametrize("minimum", [{"min_steps": 16}, {"min_epochs": 4}])
+def test_no_update_follows_a_cooldown_because_of_a_minimum(trunk, minimum):
+    with pytest.raises(ValueError, match="will not stop before"):
+        fit(cooling(when="resume"), max_steps=40, ckpt=trunk, **minimum)
+    assert rates(*requested_at(8, cooling()), max_steps=40, **minimum) == [1] * 8 + [1 - t / 8 for t in range(8)]
 
 
 @pytest.mark.parametrize("options", [{}, {"val_check_interval": 2}])

@@ -2,13 +2,17 @@
 
 import http.server
 import itertools
+import pickle
 import threading
+import warnings
 from pathlib import Path
 
 import pytest
+from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 
-from lightning_lr import Constant, Cooldown, ScheduleCallback
-from tests.harness import Toy, at_step, close, rates, told
+from lightning_lr import Constant, Cooldown, ScheduleCallback, ScheduleMixin, preview
+from lightning_lr.__main__ import main
+from tests.harness import Toy, at_step, fit, loader, rates, told, trainer_with
 
 
 @pytest.fixture
@@ -50,8 +54,9 @@ def cooling_on(path):
 
 def test_a_failed_look_is_one_warning_and_a_later_retry(served):
     served.status, rule = 503, ScheduleCallback(Constant(), scale_file=served.url)
+    changes = setting(15, served, "status", 200), setting(25, served, "version", "2")
     with pytest.warns(UserWarning, match="looks again") as caught:
-        assert rates(rule, setting(25, served, "status", 200), max_steps=32) == [1] * 30 + [0.5] * 2
+        assert rates(rule, *changes, max_steps=32) == [1] * 30 + [0.5] * 2
     assert len(told(caught)) == 1
 
 
@@ -59,7 +64,7 @@ def test_a_failed_look_is_one_warning_and_a_later_retry(served):
 def test_an_old_trigger_file_starts_no_cooldown_until_it_is_touched(served, first_status):
     served.status = first_status
     changes = [setting(step, served, "status", status) for step, status in ((5, 200), (15, 503), (25, 200))]
-    with pytest.warns(UserWarning, match="is there already|looks again"):
+    with pytest.warns(UserWarning, match="looks again"):
         seen = rates(cooling_on(served.url), *changes, setting(35, served, "version", "2"), max_steps=60)
     assert seen == [1] * 41 + [0.5]
 
@@ -69,15 +74,48 @@ def test_a_trigger_file_that_appears_starts_the_cooldown(served):
     assert rates(cooling_on(served.url), setting(5, served, "status", 200), max_steps=30) == [1] * 11 + [0.5]
 
 
-def test_a_factor_that_looks_like_a_rate_is_told():
-    Path("scale").write_text("3e-4\n")
-    with pytest.warns(UserWarning, match="makes it 3e-07"):
-        seen = rates(ScheduleCallback(Constant(), scale_file="scale"), model=Toy([1e-3]), max_steps=1)
-    assert seen == close([3e-7])
-
-
 @pytest.mark.parametrize("rule", [lambda path: ScheduleCallback(Constant(), scale_file=path), cooling_on])
-def test_a_folder_is_told_and_steers_nothing(rule):
+def test_a_folder_is_refused(rule):
     Path("folder").mkdir()
-    with pytest.warns(UserWarning, match="is a folder"):
-        assert rates(rule("folder"), at_step(3, lambda _: Path("folder/new").touch()), max_steps=22) == [1] * 22
+    with pytest.raises(ValueError, match="is a folder"):
+        fit(rule("folder"), max_steps=22)
+
+
+class Saving(ScheduleMixin, Toy):
+    def __init__(self, cooldown):
+        super().__init__()
+        self.save_hyperparameters("cooldown")
+
+
+@pytest.mark.parametrize("status", [200, 500])
+def test_no_secret_of_a_url_is_logged_or_shown(served, status, said):
+    served.status, url = status, served.url.replace("//", "//user:SECRET@") + "?token=SECRET"
+    cooldown = Cooldown(2, trigger_file=url)
+    rule = ScheduleCallback(cooldown=cooldown, scale_file=url)
+    loggers = [CSVLogger("logs", "csv"), TensorBoardLogger("logs", "board")]
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        fit(rule, max_steps=12, logger=loggers)
+        fit(model=Saving(cooldown), max_steps=12, logger=[CSVLogger("logs", "csv"), TensorBoardLogger("logs", "board")])
+        shown = preview(trainer_with(rule, max_steps=12), Toy(), loader(4))
+    files = [path.read_text(errors="replace") for path in Path("logs").rglob("*") if path.is_file()]
+    everything = "".join([*files, *said, *told(caught), repr(rule), repr(rule.events), repr(shown)])
+    assert "@127.0.0.1" in everything
+    assert "SECRET" not in everything
+    assert pickle.loads(pickle.dumps(rule)).cooldown.trigger_file == url
+
+
+@pytest.mark.parametrize("status", [404, 500])
+def test_no_error_shows_a_secret(served, status, capsys):
+    served.status, url = status, f"{served.url}?token=SECRET"
+    assert main(["explain", url]) == 1
+    assert "SECRET" not in capsys.readouterr().err
+    attempts = [
+        lambda: fit(cooling_on("unknown://user:SECRET@host/stop"), max_steps=2),
+        lambda: Cooldown(2, trigger_file=[url]),
+        lambda: ScheduleCallback(scale_file=url.encode()),
+    ]
+    for attempt in attempts:
+        with pytest.raises(ValueError, match=r"\*\*\*") as error:
+            attempt()
+        assert "SECRET" not in str(error.value)

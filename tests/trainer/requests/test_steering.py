@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import fsspec
@@ -57,19 +58,47 @@ def test_a_file_sets_the_scale_within_ten_batches(path, text):
     assert rates(callback, writing(3, text, path), max_steps=12) == [1] * 10 + [0.5] * 2
 
 
-@pytest.mark.parametrize("text", ["fast", "0", "-1", "nan", "inf", "0.5 0.25", "__import__('os')", "1" * 999])
-def test_other_text_is_one_warning(text):
-    Path("scale.txt").write_text("0.5\n")
-    with pytest.warns(UserWarning, match="no positive finite number") as caught:
-        seen = rates(ScheduleCallback(Constant(), scale_file="scale.txt"), writing(3, text), max_steps=35)
-    assert (seen, len(told(caught))) == ([0.5] * 35, 1)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    ("text", "factor"), [("0.5\r\n", 0.5), ("x50\n", 50), ("X 3e-4", 3e-4), ("20x", 20), ("010", 10), ("2 # Why.", 2)]
+)
+def test_a_factor_as_people_save_it(text, factor, encoding):
+    write = at_step(3, lambda _: Path("scale.txt").write_bytes(text.encode(encoding)))
+    assert rates(ScheduleCallback(scale_file="scale.txt"), write, max_steps=11) == [1] * 10 + [factor]
+
+
+@pytest.mark.parametrize(
+    ("text", "remedy"),
+    [
+        *((text, "such as 0.5") for text in ["fast", "0", "-1", "nan", "0.5 0.25", "!!python/name:id", "[" * 200]),
+        ("1" * 999, "longer than 200 bytes"),
+        ("3e-4", "write x3e-4"),
+        ("50", "write x50"),
+    ],
+)
+def test_other_text_is_one_warning(text, remedy):
+    with pytest.warns(UserWarning, match=remedy) as caught:
+        seen = rates(ScheduleCallback(scale_file="scale.txt"), writing(3, "0.5"), writing(13, text), max_steps=35)
+    assert (seen, len(told(caught))) == ([1] * 10 + [0.5] * 25, 1)
 
 
 def test_an_emptied_or_removed_file_changes_nothing():
-    Path("scale.txt").write_text("0.5\n")
     callback, remove = ScheduleCallback(Constant(), scale_file="scale.txt"), lambda _: Path("scale.txt").unlink()
-    assert rates(callback, writing(3, ""), at_step(13, remove), max_steps=25) == [0.5] * 25
+    assert rates(callback, writing(3, "0.5"), writing(13, ""), at_step(23, remove), max_steps=35)[10:] == [0.5] * 25
     assert [event["kind"] for event in callback.events].count("scale_set") == 1
+
+
+def test_the_file_of_an_earlier_run_is_ignored_until_it_is_written_again(said):
+    def run(*callbacks, **options):
+        return rates(ScheduleCallback(scale_file="scale.txt"), *callbacks, max_steps=12, **options)
+
+    Path("scale.txt").write_text("0.1\n")
+    os.utime("scale.txt", (0, 0))
+    assert run(save_at(5)) == [1] * 12
+    assert any("from before this run" in line for line in said)
+    assert run(ckpt="saved.ckpt") == [1] * 7
+    assert run(writing(3, "0.1\n")) == [1] * 10 + [0.1] * 2
+    assert run(ckpt="saved.ckpt") == [0.1] * 7
 
 
 @pytest.mark.parametrize("key", ["lr", "lr_scale"])

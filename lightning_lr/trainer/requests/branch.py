@@ -1,0 +1,19 @@
+"""Keeps a cooldown branch from removing or replacing the files of the run that it branches off."""
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+from lightning_lr.trainer.adapters import internals, other_callbacks
+
+_PREFIX = "cooldown-"
+
+
+def spare_the_trunk(trainer: Trainer, *, starts_here: bool) -> None:
+    """Make each `ModelCheckpoint` save under new names, and remove only what the branch itself has saved."""
+    for saver in other_callbacks.find_all(trainer, ModelCheckpoint):
+        internals.count_versions(saver)
+        if starts_here:
+            internals.forget_saved_files(saver)
+        name = saver.filename or "{epoch}-{step}"
+        if getattr(saver, "save_on_exception", False) and not name.startswith(_PREFIX):
+            saver.filename = _PREFIX + name  # After an exception, Lightning counts no versions.
