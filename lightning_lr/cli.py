@@ -1,6 +1,5 @@
 """LightningCLI with `--schedule`, `--plateau`, `--cooldown` and `--schedule_options.*`, `preview` and `find_peak`."""
 
-import re
 import sys
 import warnings
 from typing import TYPE_CHECKING, Any
@@ -17,10 +16,10 @@ from lightning_lr.schedules.secrets import hide_in_text
 from lightning_lr.schedules.value import Value
 from lightning_lr.trainer.adapters import other_callbacks
 from lightning_lr.trainer.callback import FromFlags
+from lightning_lr.trainer.messages import say
 
 __all__ = ["ScheduleCLI", "ScheduleFlags"]
 
-_ABOUT_THE_RATE = re.compile(r"(^|[._])(lr|learning_rate|schedule|plateau|cooldown)($|[._])")
 _Base = LightningCLI if TYPE_CHECKING else object
 
 
@@ -77,6 +76,7 @@ class ScheduleFlags(_Base):  # type: ignore[misc, valid-type]
             parser.exit(2, _error(error))
         with flags.plain_errors(given):
             super().parse_arguments(parser, args)
+        self._arguments = given
         self._launched_model = self._settings().clone().get("model")
 
     def _settings(self) -> Any:
@@ -84,25 +84,29 @@ class ScheduleFlags(_Base):  # type: ignore[misc, valid-type]
 
     def instantiate_classes(self) -> None:
         settings = self._settings()
-        self._report_replaced_model_settings(settings)
         if settings.get("lr_scheduler") and not settings.get("optimizer") and self.auto_configure_optimizers:
-            checks.warn("LightningCLI ignores --lr_scheduler without --optimizer. Give both, or use --schedule.")
+            self.parser.exit(2, _error("--lr_scheduler has no effect without --optimizer: give both, or --schedule."))
+        if settings.get("ckpt_path") and self._launched_model is not None:
+            self._settle_model_settings(settings)
         super().instantiate_classes()
 
-    def _report_replaced_model_settings(self, settings: Any) -> None:
-        """Lightning silently puts a checkpoint's hyperparameters in place of `--model.*`."""
-        if not settings.get("ckpt_path") or self._launched_model is None:
-            return
-        for name, value in list(settings["model"].items()):
-            launched = self._launched_model.get(name, value)
+    def _settle_model_settings(self, settings: Any) -> None:
+        """Give a resumed fit the model's arguments that the user gave. Lightning has replaced them with saved ones."""
+        saved = settings["model"]
+        for name, value in list(saved.items()):
             if isinstance(value, Value):  # Saved without the CLI. As an object it could not be saved again.
-                settings["model"][name], launched = value.to_dict(), flags.built(launched)
-            if launched != value and _ABOUT_THE_RATE.search(name):
-                checks.warn(
-                    f"LightningCLI resumes with the checkpoint's model.{name}={value!r}, not with {launched!r}. To "
-                    "change the plan, use --optimizer.lr and --schedule, or leave that argument out of "
-                    "save_hyperparameters()."
-                )
+                saved[name] = value.to_dict()
+        if self.config.get("subcommand") not in ("fit", "preview") or saved == self._launched_model:
+            return
+        if isinstance(self._arguments, list):
+            parsed = self.parser.parse_args(self._arguments, namespace=self.config.clone())
+        else:
+            parsed = self.parser.parse_object(self._arguments, self.config.clone())
+        model = settings["model"] = parsed[self.config["subcommand"]]["model"]
+        for name, value in list(model.items()):
+            if name in saved and name in self._launched_model and value != saved[name]:
+                model[name] = self._launched_model[name]  # A list that a flag appends to has grown twice.
+                say(f"This run uses the given model.{name}={model[name]!r}, and not the checkpoint's {saved[name]!r}.")
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         trainer: Trainer = super().instantiate_trainer(**kwargs)
@@ -188,7 +192,7 @@ def _preview_arguments(
 def _find_peak_arguments(
     self: Any,
     monitor: str | None = None,
-    mode: Mode = "min",
+    mode: Mode | None = None,
     cost: int | float | str = "25%",
     output: str | None = None,
     ckpt_path: str | None = None,
@@ -198,7 +202,7 @@ def _find_peak_arguments(
 
     Args:
         monitor: The logged metric that scores a trial.
-        mode: min or max, for that metric.
+        mode: min or max, for that metric. By default it follows from the metric.
         cost: The limit on the work, as a share of the run, in steps, or auto.
         output: A .png, .svg or .csv file to write.
         ckpt_path: Accepted as null, so that a config saved by fit can be given.

@@ -30,6 +30,8 @@ _GONE: dict[str, dict[str, Any]] = {
     "schedules.decays": {
         name: getattr(endless, name) for name in ("Exponential", "InversePower", "InverseSqrt", "geometric")
     },
+    "schedules.run": {"GroupSettings": Relic, "Span": Relic},
+    "control.plan": {"Baseline": Relic},
     "control.plateau": {"PlateauProgress": Relic},
     "control.cooldown": {"Cooling": Relic},
     "control.controller": {"Plan": Relic},

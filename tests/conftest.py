@@ -1,11 +1,12 @@
 import importlib.util
-import logging
 import sys
 import types
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+from tests.harness import printed
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=150, suppress_health_check=list(HealthCheck)
@@ -30,19 +31,8 @@ def _in_a_scratch_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def said():
     """The lines that rank zero has printed."""
-    lines = []
-
-    class Handler(logging.Handler):
-        def emit(self, record):
-            if record.getMessage().startswith("lightning_lr"):
-                lines.append(record.getMessage())
-
-    handler, loggers = Handler(), [logging.getLogger(name) for name in ("lightning.pytorch", "pytorch_lightning")]
-    for logger in loggers:
-        logger.addHandler(handler)
-    yield lines
-    for logger in loggers:
-        logger.removeHandler(handler)
+    with printed() as lines:
+        yield lines
 
 
 @pytest.fixture

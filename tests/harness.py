@@ -1,8 +1,11 @@
 """A tiny model in a real Trainer, whose optimizer records the values that each update really used."""
 
+import contextlib
 import json
+import logging
 import math
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -179,6 +182,34 @@ def save_at(step, hook="on_train_batch_end", path="saved.ckpt"):
 def told(caught):
     """This library's warnings among those caught."""
     return [str(warning.message) for warning in caught if str(warning.message).startswith("lightning_lr")]
+
+
+@contextlib.contextmanager
+def printed():
+    """Collect the lines that rank zero prints."""
+    lines = []
+
+    class Handler(logging.Handler):
+        def emit(self, record):
+            if record.getMessage().startswith("lightning_lr"):
+                lines.append(record.getMessage())
+
+    handler, loggers = Handler(), [logging.getLogger(name) for name in ("lightning.pytorch", "pytorch_lightning")]
+    for logger in loggers:
+        logger.addHandler(handler)
+    try:
+        yield lines
+    finally:
+        for logger in loggers:
+            logger.removeHandler(handler)
+
+
+@contextlib.contextmanager
+def says(pattern):
+    """Expect a plain line."""
+    with printed() as lines:
+        yield
+    assert any(re.search(pattern, line) for line in lines), lines
 
 
 def at_step(step, action, hook="on_train_batch_end"):

@@ -2,7 +2,7 @@
 
 import copy
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 from torch.optim import Optimizer
 
@@ -13,8 +13,11 @@ from lightning_lr.optim.binding import GroupSelection, normalize_selection
 from lightning_lr.optim.scheduler import ScheduledLR
 from lightning_lr.schedules import checks
 from lightning_lr.schedules.base import Schedule
-from lightning_lr.schedules.run import Span
+from lightning_lr.schedules.span import Span
 from lightning_lr.schedules.value import PICKLED, plain
+
+EpochArgument = Literal["given", "default"] | None
+"""Whether a class counts the steps of an argument that is named for epochs, and whether the user gave that."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,7 @@ class Translation:
     plateau: Plateau | None = None
     groups: GroupSelection = None
     interval: str | None = None  # Set where the class's arguments decide it.
+    epoch_argument: EpochArgument = None
 
     def __repr__(self) -> str:
         return repr(self.schedule)
@@ -54,7 +58,7 @@ class DropIn(ScheduledLR):
     As in the originals, loaded state brings its own settings.
     """
 
-    _steps_once_an_update = False
+    _is_drop_in = True
 
     def __init__(self, optimizer: Optimizer, settings: dict[str, Any], last_epoch: int = -1) -> None:
         for name in ("get_lr", "_get_lr"):

@@ -15,10 +15,12 @@ from lightning_lr.schedules.choices import WarmupMethod
 from lightning_lr.schedules.curves import Curve
 from lightning_lr.schedules.decays import WSD, Constant, Cosine
 from lightning_lr.schedules.endless import Exponential
-from lightning_lr.schedules.run import Span
+from lightning_lr.schedules.span import Span
 from lightning_lr.schedules.stepwise import MultiStep
 
 __all__ = ["WarmupCosineAnnealingLR", "WarmupExponentialLR", "WarmupMultiStepLR"]
+
+_WARMUP_EPOCHS = 2
 
 
 class _FractionalWarmup(Schedule):
@@ -35,7 +37,10 @@ def _warmed_up(build: Callable[..., Schedule], epochs: float, factor: float, met
     length, start = checks.number("warmup_epochs", epochs), checks.number("warmup_factor", factor)
     shape = checks.choice("warmup_method", method, WarmupMethod)
     schedule = build(warmup=math.ceil(length), start_factor=start, warmup_shape=shape) if length else build()
-    return Translation(schedule if length.is_integer() else _FractionalWarmup(schedule, length))
+    schedule = schedule if length.is_integer() else _FractionalWarmup(schedule, length)
+    if not length:
+        return Translation(schedule)
+    return Translation(schedule, epoch_argument="default" if length == _WARMUP_EPOCHS else "given")
 
 
 def _report(scheduler: DropIn, unknown: dict[str, Any]) -> None:
@@ -75,7 +80,7 @@ class WarmupMultiStepLR(DropIn):
         milestones: Sequence[float],
         gamma: float = 0.1,
         warmup_factor: float = 0.001,
-        warmup_epochs: float = 2,
+        warmup_epochs: float = _WARMUP_EPOCHS,
         warmup_method: WarmupMethod = "linear",
         last_epoch: int = -1,
         **unknown: Any,
@@ -122,7 +127,7 @@ class WarmupExponentialLR(DropIn):
         optimizer: Optimizer,
         gamma: float,
         last_epoch: int = -1,
-        warmup_epochs: float = 2,
+        warmup_epochs: float = _WARMUP_EPOCHS,
         warmup_factor: float = 1 / 3,
         verbose: bool = False,
         **unknown: Any,
@@ -169,7 +174,7 @@ class WarmupCosineAnnealingLR(DropIn):
         delay_iters: int = 0,
         eta_min_lr: float = 0.0,
         warmup_factor: float = 0.001,
-        warmup_epochs: float = 2,
+        warmup_epochs: float = _WARMUP_EPOCHS,
         warmup_method: WarmupMethod = "linear",
         last_epoch: int = -1,
         **unknown: Any,

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from dataclasses import replace
 from typing import Any
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
@@ -44,6 +45,7 @@ def translate(factory: replay.Factory) -> Translation:
         raise replay.refusal(
             described, "it cannot be called with just an optimizer, so some argument is missing or unknown"
         )
+    keywords = getattr(factory, "keywords", ())
     probe = Probe()
     try:
         scheduler = factory(probe)
@@ -54,16 +56,20 @@ def translate(factory: replay.Factory) -> Translation:
             raise replay.refusal(described, f"given an optimizer, it failed with {error!r}") from error
         return Translation(replay._Scheduler(described))  # It may need the real groups, or the Trainer.
     if isinstance(scheduler, DropIn) and type(scheduler).step.__module__.startswith("lightning_lr."):
-        return scheduler._translation
+        translation = scheduler._translation
+        if translation.epoch_argument and "warmup_epochs" in keywords:
+            return replace(translation, epoch_argument="given")
+        return translation
     if isinstance(scheduler, ReduceLROnPlateau):
-        return Translation(Constant(), _plateau_of(scheduler))
+        return Translation(Constant(), _plateau_of(scheduler, names_mode="mode" in keywords))
     if not isinstance(scheduler, DropIn):
         replay.check_scheduler(described, scheduler, probe)
     return Translation(replay._Scheduler(described), interval=replay.own_interval(scheduler))
 
 
-def _plateau_of(scheduler: ReduceLROnPlateau) -> Plateau:
+def _plateau_of(scheduler: ReduceLROnPlateau, *, names_mode: bool) -> Plateau:
     if any(getattr(type(scheduler), name) is not getattr(ReduceLROnPlateau, name) for name in ("step", "_reduce_lr")):
         raise replay.refusal(type(scheduler), "it reads a metric in its own way, so use plateau=Plateau(...) instead")
-    names = ("mode", "factor", "patience", "threshold", "threshold_mode", "cooldown", "eps")
-    return _TorchPlateau(min_lr=scheduler.min_lrs[0], **{name: getattr(scheduler, name) for name in names})
+    names = ("factor", "patience", "threshold", "threshold_mode", "cooldown", "eps")
+    mode = scheduler.mode if names_mode or scheduler.mode == "max" else None  # torch's default tells nothing.
+    return _TorchPlateau(mode=mode, min_lr=scheduler.min_lrs[0], **{name: getattr(scheduler, name) for name in names})

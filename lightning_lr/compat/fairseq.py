@@ -13,7 +13,7 @@ from lightning_lr.schedules import checks
 from lightning_lr.schedules.base import Schedule
 from lightning_lr.schedules.curves import Curve, Factor, Scaled
 from lightning_lr.schedules.decays import Constant
-from lightning_lr.schedules.run import Span
+from lightning_lr.schedules.span import Span
 from lightning_lr.schedules.value import plain
 
 __all__ = ["ReduceLROnPlateauLRSchedule", "ReduceLROnPlateauLRScheduleConfig"]
@@ -92,7 +92,7 @@ class ReduceLROnPlateauLRSchedule(DropIn):
         if len(rates) > 1:
             raise ValueError(f"lr={rates!r} is a fixed schedule, which a plateau rule cannot follow: give one rate.")
         plateau = _FairseqPlateau(
-            mode="max" if cfg.maximize_best_checkpoint_metric else "min",
+            mode="max" if cfg.maximize_best_checkpoint_metric else None,
             factor=cfg.lr_shrink,
             patience=cfg.lr_patience,
             threshold=cfg.lr_threshold,
@@ -159,7 +159,8 @@ class ReduceLROnPlateauLRSchedule(DropIn):
         best = float(state_dict["best"])
         engine = self._caught_up()
         controller, baseline = engine.controller, engine.controller.baseline
-        controller.set_readings(replace(controller.readings, best=best if math.isfinite(best) else None))
+        mode = "max" if self.cfg.maximize_best_checkpoint_metric else "min"
+        controller.set_readings(replace(controller.readings, best=best if math.isfinite(best) else None, mode=mode))
         loaded, written, full = engine.binding.read()[0], self.get_lr()[0], baseline.at(baseline.curve.warmup)[0]
         if math.isfinite(best) and loaded != written and 0 < loaded < full:
             controller.adjust(PlateauCuts(loaded / full))

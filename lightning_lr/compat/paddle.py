@@ -11,7 +11,7 @@ from lightning_lr.compat.base import per_unit_of_first_peak
 from lightning_lr.schedules import checks, functions
 from lightning_lr.schedules.base import Schedule
 from lightning_lr.schedules.curves import Curve, Factor, Formula, Scaled
-from lightning_lr.schedules.run import Span
+from lightning_lr.schedules.span import Span
 
 __all__ = ["LearningRateDecay", "LearningRateEpochDecay"]
 

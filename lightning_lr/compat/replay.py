@@ -10,11 +10,12 @@ from typing import Any
 
 import torch
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import CyclicLR, OneCycleLR
 
 from lightning_lr.schedules import checks, functions
 from lightning_lr.schedules.base import Schedule
 from lightning_lr.schedules.curves import Curve, InPeak, Phase
-from lightning_lr.schedules.run import GroupSettings, Span
+from lightning_lr.schedules.span import GroupSettings, Span
 
 Factory = Callable[[Optimizer], Any]
 Snapshot = list[dict[str, Any]]
@@ -49,6 +50,13 @@ def own_interval(scheduler: object) -> str | None:
     return "epoch" if scheduler.t_in_epochs else "step"
 
 
+def declared_tops(scheduler: object) -> list[float] | None:
+    """Return the highest rates of a scheduler that is built from them. Its steps may pass just beside those."""
+    if isinstance(scheduler, OneCycleLR):
+        return [float(group["max_lr"]) for group in scheduler.optimizer.param_groups]
+    return [float(rate) for rate in scheduler.max_lrs] if isinstance(scheduler, CyclicLR) else None
+
+
 def check_scheduler(factory: object, scheduler: Any, optimizer: Optimizer) -> None:
     if not callable(getattr(scheduler, "step", None)) or isinstance(scheduler, Optimizer):
         raise refusal(factory, f"it returns {checks.brief(scheduler)}, which is not a scheduler")
@@ -69,6 +77,9 @@ class _Replay:
         self._tick = math.inf
         self._advance: Callable[[int], object] = int
         self._optimizer = StandIn(groups)
+        self.tops: list[float] | None = None
+        self.length: int | None = None  # Set where the scheduler refuses to step on. Its last value then holds.
+        self._start()
 
     def _start(self) -> None:
         self._optimizer = optimizer = StandIn(self.groups)
@@ -79,6 +90,8 @@ class _Replay:
         check_scheduler(self._factory, scheduler, optimizer)
         if (interval := own_interval(scheduler)) not in (None, self._interval):
             raise ValueError(f"This scheduler counts {interval}s, as its t_in_epochs says: pass interval={interval!r}.")
+        self.tops = declared_tops(scheduler)
+        self.length = scheduler.total_steps if isinstance(scheduler, OneCycleLR) else None
         optimizer.step()  # Or torch would warn of the order of the calls.
         if interval is None:
             self._advance = lambda tick: scheduler.step()
@@ -88,6 +101,7 @@ class _Replay:
         self._tick = 0
 
     def at(self, tick: int) -> Snapshot:
+        tick = tick if self.length is None else min(tick, self.length - 1)
         if tick not in self._kept:
             if tick < self._tick:
                 self._start()
@@ -119,6 +133,14 @@ class _Replayed(Curve):
 
     def __init__(self, replays: Callable[[], list[_Replay]], name: str) -> None:
         self._replays, self._name = functools.cache(replays), name
+
+    @property
+    def length(self) -> float | None:  # type: ignore[override]
+        return self._replays()[0].length
+
+    @property
+    def tops(self) -> list[float] | None:  # type: ignore[override]
+        return [top for replay in self._replays() for top in replay.tops or ()] or None
 
     def at(self, tick: float, peak: float) -> float:
         return self.values(tick, [peak])[0]
@@ -173,6 +195,7 @@ def _describe(value: Any) -> str:
 
 class _Scheduler(Schedule):
     _may_use_total = False
+    _is_replayed = True
 
     def __init__(self, factory: Callable[..., Any]) -> None:
         self.factory = functions.remember(Described(factory) if isinstance(factory, functools.partial) else factory)
@@ -182,6 +205,7 @@ class _Scheduler(Schedule):
         return functions.name_of(self.factory)
 
     def _body(self, span: Span, warmup: float) -> Curve:
+        span.findings.runs_users_code = True
         groups = span.groups or (GroupSettings(0, span.first_peak, {}),)
         return _Replayed(functools.partial(self._replays, groups, span.run.interval), repr(self))
 

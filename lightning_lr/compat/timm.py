@@ -15,7 +15,7 @@ from lightning_lr.schedules.base import Schedule
 from lightning_lr.schedules.curves import PEAK, Curve, Factor, Level, Scaled, Segments, WarmedUp, ramp
 from lightning_lr.schedules.cycles import Cycles
 from lightning_lr.schedules.periods import Period
-from lightning_lr.schedules.run import Span
+from lightning_lr.schedules.span import Span
 
 __all__ = ["CosineLRScheduler"]
 
@@ -77,6 +77,7 @@ class _TimmCosine(Schedule):
         return WarmedUp(rise, curve, waits=self.warmup_prefix, to_peak=True)
 
     def _body(self, span: Span, warmup: float) -> Curve:
+        span.findings.warmup_counts.add(self.warmup_t)
         span.warn_if_beyond_end(f"The end of the warmup (warmup_t={self.warmup_t:g})", self.warmup_t)
         if self.noise_range_t is None:
             return self.noiseless()

@@ -10,7 +10,7 @@ from lightning_lr.schedules import checks
 from lightning_lr.schedules.base import Schedule
 from lightning_lr.schedules.curves import PEAK, Curve, Formula, Hold, Level, WarmedUp, cosine, ramp
 from lightning_lr.schedules.decays import Constant
-from lightning_lr.schedules.run import Span
+from lightning_lr.schedules.span import Span
 
 __all__ = [
     "ConstantLRSchedule",
@@ -39,6 +39,7 @@ class _TransformersCurve(Schedule):
             decay = Formula(partial(self._wave, length), self.shape, length)
         if not self.warmup_steps:
             return decay
+        span.findings.warmup_counts.add(self.warmup_steps)
         span.warn_if_beyond_end(f"The end of the warmup ({self.warmup_steps:g} steps)", self.warmup_steps)
         return WarmedUp(ramp(Level(0.0), PEAK, self.warmup_steps, "linear"), decay)
 

@@ -7,6 +7,7 @@ needs no new version. One whose meaning changes does.
 import copy
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 from lightning_lr.control.adjustments import Adjustments
@@ -28,6 +29,7 @@ from lightning_lr.schedules.checks import brief, options_of
 from lightning_lr.schedules.choices import DecayShape
 from lightning_lr.schedules.lengths import BUDGET_UNITS
 from lightning_lr.schedules.run import Run
+from lightning_lr.schedules.stretch import Stretch
 from lightning_lr.schedules.value import check_form, describe_form, is_form
 
 VERSION = 2
@@ -73,10 +75,11 @@ def encode(saved: SavedRule) -> dict[str, Any]:
             "stride": history.stride,
             "next_sample": history.next_sample,
         },
-    } | _encode_version_2(state, run, progress)
+    } | _encode_version_2(saved)
 
 
-def _encode_version_2(state: State, run: Run, progress: Progress) -> dict[str, Any]:
+def _encode_version_2(saved: SavedRule) -> dict[str, Any]:
+    state, run, progress = saved.state, saved.run, saved.state.progress
     get = state.adjustments.get
     restart, smoothing, cooling = get(Restart), get(Smoothing), get(Cooling)
     scale, recovery = get(ManualScale), get(Recovery)
@@ -84,8 +87,13 @@ def _encode_version_2(state: State, run: Run, progress: Progress) -> dict[str, A
         "plateau_window": list(state.readings.recent) or None,
         "plateau_cuts": state.readings.num_cuts or None,
         "plateau_exhausted": state.readings.exhausted or None,
+        "plateau_mode": None if state.readings.mode == "min" else state.readings.mode,
+        "plateau_record": state.readings.record,
         "recovery": recovery and {"scale": recovery.scale, "rewinds": recovery.rewinds, "skipped": recovery.skipped},
         "smooth_until": smoothing and smoothing.until,
+        "foreign": saved.is_foreign or None,
+        "peak": saved.peak,
+        "stretch": run.stretch and {"planned_sizes": run.stretch.planned_sizes, "past": run.stretch.past},
         "budget": run.budget,
         "consumed": None if run.budget is None else progress.consumed,
         "cooling_from_consumed": cooling and cooling.consumed,
@@ -149,6 +157,8 @@ def _read_rule(saved: Fields, intervals: tuple[str, ...]) -> SavedRule:
     progress = Progress(saved.ticks("step"), saved.count("epoch"), saved.ticks("epoch_start"))
     if run.interval in BUDGET_UNITS.values():
         run, progress.consumed = replace(run, budget=saved.ticks("budget")), saved.ticks("consumed")
+    if "stretch" in saved:
+        run = replace(run, stretch=_read_stretch(saved.section("stretch"), run))
     plateau, history = saved.section("plateau_progress"), _read_history(saved.section("history"))
     cuts_in_history = sum(event["kind"] == "plateau_cut" for event in history.events if saved.raw("version") == 1)
     state = State(
@@ -167,6 +177,8 @@ def _read_rule(saved: Fields, intervals: tuple[str, ...]) -> SavedRule:
             recent=saved.numbers("plateau_window") if "plateau_window" in saved else [],
             num_cuts=saved.count("plateau_cuts") if "plateau_cuts" in saved else cuts_in_history,
             exhausted="plateau_exhausted" in saved and saved.of_type("plateau_exhausted", bool),
+            mode=_read_mode(saved),
+            record=saved.number("plateau_record", lowest=-1e308) if "plateau_record" in saved else None,
         ),
         history=history,
         adjustments=Adjustments().including(*_read_adjustments(saved, groups, progress)),
@@ -185,7 +197,17 @@ def _read_rule(saved: Fields, intervals: tuple[str, ...]) -> SavedRule:
         curve_values={
             place: value / shares.get(place, 1) for place, value in curve_values.items() if shares.get(place, 1)
         },
+        is_foreign="foreign" in saved and saved.of_type("foreign", bool),
+        peak=saved.number("peak", lowest=1e-308) if "peak" in saved else None,
     )
+
+
+def _read_mode(saved: Fields) -> str:
+    if "plateau_mode" in saved:
+        return str(saved.one_of("plateau_mode", ("min", "max")))
+    # Up to release 0.3.0, only the rule's own argument told it.
+    arguments = _read_form(saved, "plateau").get("init_args", {}) if saved.is_set("plateau") else {}
+    return "max" if arguments.get("mode") == "max" else "min"
 
 
 def _read_adjustments(saved: Fields, groups: dict[Place, Fields], progress: Progress) -> Iterator[Adjustment]:
@@ -228,10 +250,23 @@ def _read_form(saved: Fields, key: str) -> dict[str, Any]:
     return form
 
 
-def _read_run(run: Fields, intervals: tuple[str, ...]) -> Run:
-    sizes = tuple((pair.count(0), pair.count(1)) for pair in run.sections("epoch_sizes"))
+def _read_sizes(holder: Fields, key: str) -> tuple[tuple[int, int], ...]:
+    sizes = tuple((pair.count(0), pair.count(1)) for pair in holder.sections(key))
     firsts = [first for first, _ in sizes]
-    run.checked("epoch_sizes", not sizes or (firsts == sorted({0, *firsts}) and sizes[-1][1] > 0))
+    holder.checked(key, not sizes or (firsts == sorted({0, *firsts}) and sizes[-1][1] > 0))
+    return sizes
+
+
+def _read_stretch(stretch: Fields, run: Run) -> Stretch:
+    sizes = _read_sizes(stretch, "planned_sizes")
+    stretch.checked("planned_sizes", bool(sizes and run.epoch_sizes))
+    past = tuple((pair.ticks(0), pair.ticks(1)) for pair in stretch.sections("past"))
+    stretch.checked("past", bool(past) and all(a[0] < b[0] and a[1] < b[1] for a, b in pairwise(past)))
+    return Stretch(sizes, past)
+
+
+def _read_run(run: Fields, intervals: tuple[str, ...]) -> Run:
+    sizes = _read_sizes(run, "epoch_sizes")
     steps, epochs = (run.count(key) if run.is_set(key) else None for key in ("total_steps", "total_epochs"))
     return Run(steps, epochs, sizes, run.one_of("interval", intervals))
 

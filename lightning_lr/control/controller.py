@@ -13,8 +13,10 @@ from lightning_lr.control.adjustments.manual_scale import ManualScale
 from lightning_lr.control.adjustments.plateau_cuts import PlateauCuts
 from lightning_lr.control.adjustments.recovery import Recovery
 from lightning_lr.control.adjustments.smoothing import Smoothing
+from lightning_lr.control.baseline import Baseline
+from lightning_lr.control.direction import Direction, infer_direction
 from lightning_lr.control.history import Event, first_value
-from lightning_lr.control.plan import Baseline, Group, Place, Plan
+from lightning_lr.control.plan import Group, Place, Plan
 from lightning_lr.control.plateau import Plateau, Readings
 from lightning_lr.control.progress import Progress
 from lightning_lr.control.state import SavedRule, State
@@ -24,10 +26,11 @@ from lightning_lr.schedules.lengths import Length
 class Decision(NamedTuple):
     """What a reading of the plateau rule's metric led to."""
 
-    improved: bool = False
+    is_best: bool = False  # No earlier reading was as good, whatever the threshold.
     stalled: bool = False  # The patience ran out. Unless the rate is at its floor, a cut, a stop or a cooldown follows.
     event: Event | None = None
     cooldown_reason: str | None = None  # Set if the caller must start its cooldown.
+    doubt: str | None = None  # Set if the first stall may come from a wrong mode.
 
 
 class Controller:
@@ -115,7 +118,10 @@ class Controller:
         state = replace(self._state, progress=progress, readings=self.readings, history=copy.copy(self._state.history))
         plateau = None if plan.plateau is None else plan.plateau.to_dict()
         length = None if curve.length == math.inf else curve.length
-        return SavedRule(plan.schedule.to_dict(), plateau, plan.run, state, curve.warmup, length, values, curve_values)
+        form = plan.schedule.to_dict()
+        return SavedRule(
+            form, plateau, plan.run, state, curve.warmup, length, values, curve_values, plan.is_foreign, plan.peak
+        )
 
     # Events.
 
@@ -185,23 +191,42 @@ class Controller:
             if cooling.finished:
                 self.record("cooldown_end", value=first_value(self.values()))
 
-    def observe(self, metric: float, *, cools: bool) -> Decision:
-        """Count a reading. `cools` says that the caller has a cooldown for when no cut is left to make."""
-        plateau, readings = self.plan.plateau, self._state.readings
+    def observe(self, metric: float, *, cools: bool, direction: Direction | None = None) -> Decision:
+        """Count a reading.
+
+        Args:
+            metric: The reading.
+            cools: Whether the caller has a cooldown for when no cut is left to make.
+            direction: What the caller knows of the metric. By default only its name can tell.
+        """
+        plateau = self.plan.plateau
         if plateau is None or self.ignores_readings():
             return Decision()
-        metric, best = plateau._averaged(metric, readings), readings.best
-        if not (num_bad_readings := plateau._count(metric, readings)):
-            return Decision(improved=readings.best != best)
+        direction = direction or infer_direction(plateau.monitor)
+        mode = plateau.mode or (direction.mode if direction else None)
+        self._state.readings = readings = self._state.readings.judged_by(mode or self._state.readings.mode)
+        metric = plateau._averaged(metric, readings)
+        best_before = readings.very_best
+        num_bad_readings = plateau._count(metric, readings)
+        decision = Decision(is_best=readings.very_best != best_before, stalled=num_bad_readings > 0)
+        if not decision.stalled:
+            return decision
+        never_fell = readings.count == num_bad_readings + 1
+        if mode is None and never_fell and readings.best is not None and readings.best < metric < math.inf:
+            doubt = (
+                f"{plateau.monitor!r} has only risen, from {readings.best:.6g} to {metric:.6g}, which Plateau takes "
+                'for a stall. If higher is better, pass mode="max". If lower is, pass mode="min".'
+            )
+            decision = decision._replace(doubt=doubt)
         max_cuts = plateau.max_cuts if plateau.max_cuts is not None else 0 if cools else math.inf
         if readings.num_cuts < max_cuts:
             readings.num_cuts += 1
-            return Decision(stalled=True, event=self._cut(plateau, metric, num_bad_readings))
+            return decision._replace(event=self._cut(plateau, metric, num_bad_readings))
         if cools:
-            return Decision(stalled=True, cooldown_reason=f"the metric, at {metric:.6g}, has stopped improving")
+            return decision._replace(cooldown_reason=f"the metric, at {metric:.6g}, has stopped improving")
         readings.exhausted = True
         details = {"monitor": plateau.monitor, "metric": metric, "cuts": readings.num_cuts}
-        return Decision(stalled=True, event=self.record("plateau_stop", **details))
+        return decision._replace(event=self.record("plateau_stop", **details))
 
     def _cut(self, plateau: Plateau, metric: float, num_bad_readings: int) -> Event | None:
         """Reduce the rate. Return None if every group is already at its floor."""
@@ -251,5 +276,5 @@ class Controller:
             self.adjust(replace(self.cooling, start_values=self.cooling.start_values | start))
         if length := self.baseline.span.after(self.tick - self.baseline.origin).ticks(warmup):
             earlier = self.adjustment(GroupWarmups) or GroupWarmups({})
-            self.adjust(GroupWarmups(earlier.spans | {group.place: (self.tick, length)}))
+            self.adjust(GroupWarmups(earlier.spans | {group.place: (self.baseline.exact_tick(self.progress), length)}))
         return self.record("group_joined", group=group.name, peak=group.peak)

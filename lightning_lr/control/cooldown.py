@@ -9,7 +9,8 @@ from lightning_lr.schedules.base import check_geometric
 from lightning_lr.schedules.choices import DecayShape, When
 from lightning_lr.schedules.curves import Level
 from lightning_lr.schedules.lengths import Length, normalize, parse
-from lightning_lr.schedules.run import Run, Span
+from lightning_lr.schedules.run import Run
+from lightning_lr.schedules.span import Span
 from lightning_lr.schedules.value import Value
 
 

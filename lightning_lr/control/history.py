@@ -59,11 +59,13 @@ _SENTENCES = {
     "plan_change": "the plan changed ({changes}); on_change={on_change!r} took the value from {before:.4g} "
     "to {after:.4g}",
     "run_changed": "the run differed from its plan ({changes}), which took the value from {before:.4g} to {after:.4g}",
+    "epochs_resized": "{changes}, and the curve keeps its place in epochs",
     "scale_set": "the scale was set from {before:.4g} to {after:.4g}{ramp}",
     "peak_found": "the learning-rate finder set the peak to {peak:.4g}",
     "peak_searched": "the highest peak was set to {peak:.4g}, as the peak search had chosen",
     "cooldown_start": "a cooldown over {length:.6g} {unit} began from {value:.4g} ({reason})",
     "cooldown_end": "the cooldown ended at {value:.4g}",
+    "schedule_end": "the schedule has reached 0 for good, so the run ends",
     "swa": "StochasticWeightAveraging took the rate over from {value:.4g}",
 }
 

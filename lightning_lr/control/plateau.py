@@ -1,7 +1,7 @@
 """`Plateau`: a factor on any curve, lowered when a metric stops improving."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from lightning_lr.schedules import checks
 from lightning_lr.schedules.choices import Mode, ThresholdMode
@@ -12,13 +12,26 @@ from lightning_lr.schedules.value import Value
 class Readings:
     """Holds what a plateau rule remembers of its metric."""
 
-    best: float | None = None
+    best: float | None = None  # The latest reading that improved by more than the threshold.
     num_bad_readings: int = 0
     cooldown_counter: int = 0
     count: int = 0
     recent: list[float] = field(default_factory=list)  # The earlier readings that the next one is averaged with.
     num_cuts: int = 0  # It includes the cuts that the floor made void.
     exhausted: bool = False  # It has stalled after its last cut.
+    mode: str = "min"  # The direction in which these readings were judged.
+    record: float | None = None  # A reading that beat `best`, but by less than the threshold.
+
+    @property
+    def very_best(self) -> float | None:
+        return self.best if self.record is None else self.record
+
+    def judged_by(self, mode: str) -> "Readings":
+        """Return the readings that hold under a mode. Another mode keeps only what the cuts have left."""
+        return self if mode == self.mode else replace(self.without_history(), mode=mode)
+
+    def without_history(self) -> "Readings":
+        return Readings(cooldown_counter=self.cooldown_counter, num_cuts=self.num_cuts)
 
 
 class Plateau(Value):
@@ -28,10 +41,11 @@ class Plateau(Value):
 
     Args:
         monitor: The logged metric to read after each validation.
-        mode: "min" or "max": the direction that counts as better.
+        mode: "min" or "max": the direction that counts as better. By default it follows from the torchmetrics object,
+            from another callback on that metric or from its name, and is "min" if none of those tells.
         factor: What each cut multiplies the rate by.
         patience: Number of validations with no improvement to allow before the rate is reduced.
-        threshold: How much better a reading must be to count.
+        threshold: How much better a reading must be to renew the patience.
         threshold_mode: "rel" for a share of the best reading's size, or "abs".
         cooldown: Number of validations after a cut that do not count against patience.
         min_lr: No cut takes a rate below this.
@@ -58,7 +72,7 @@ class Plateau(Value):
         self,
         monitor: str = "val_loss",
         *,
-        mode: Mode = "min",
+        mode: Mode | None = None,
         factor: float = 0.1,
         patience: int = 10,
         threshold: float = 1e-4,
@@ -74,7 +88,7 @@ class Plateau(Value):
         if not isinstance(monitor, str) or not monitor.strip():
             raise ValueError(f'monitor={checks.brief(monitor)} is not valid: name a metric, such as "val_loss".')
         self.monitor = monitor
-        self.mode = checks.choice("mode", mode, Mode)
+        self.mode: str | None = None if mode is None else checks.choice("mode", mode, Mode)
         self.factor = checks.number("factor", factor, above=0, at_most=1)
         if self.factor == 1:
             raise ValueError("factor=1 would never lower the rate: give a number below 1, such as 0.5.")
@@ -99,19 +113,23 @@ class Plateau(Value):
         readings.recent = latest[len(latest) == self.window :]
         return metric if len(set(latest)) == 1 else sum(each / len(latest) for each in latest)
 
-    def _improves(self, metric: float, best: float | None) -> bool:
-        if best is None or not math.isfinite(metric):
-            return math.isfinite(metric)
-        margin = self.threshold * (abs(best) if self.threshold_mode == "rel" else 1)
-        return metric < best - margin if self.mode == "min" else metric > best + margin
+    def _improves(self, metric: float, readings: Readings) -> bool:
+        best = readings.best
+        margin = self.threshold * (abs(best or 0) if self.threshold_mode == "rel" else 1)
+        return _beats(metric, best, margin, readings.mode)
 
     def _count(self, metric: float, readings: Readings) -> int:
         """Count a reading. Return the number of bad readings in a row if a cut is due, and otherwise 0."""
         readings.count += 1
-        if self._improves(metric, readings.best):
-            readings.best, readings.num_bad_readings = metric, 0
+        if _beats(metric, readings.very_best, 0, readings.mode):
+            readings.record = metric
+        if self._improves(metric, readings):
+            readings.best = metric
+            readings.num_bad_readings = 0
         elif not readings.cooldown_counter:
             readings.num_bad_readings += 1
+        if readings.record == readings.best:
+            readings.record = None
         readings.cooldown_counter = max(readings.cooldown_counter - 1, 0)
         num_bad_readings = readings.num_bad_readings
         if num_bad_readings <= self.patience:
@@ -128,3 +146,9 @@ class Plateau(Value):
         # The floor limits cuts. It does not lift a curve that is lower by itself.
         pairs = zip(values, floors, strict=True)
         return [value * scale if value * scale > floor else min(value, floor) for value, floor in pairs]
+
+
+def _beats(metric: float, best: float | None, margin: float, mode: str) -> bool:
+    if best is None or not math.isfinite(metric):
+        return math.isfinite(metric)
+    return metric < best - margin if mode == "min" else metric > best + margin

@@ -5,9 +5,9 @@ from itertools import islice
 
 from lightning_lr.control.adjustments.base import Turn
 from lightning_lr.control.adjustments.smoothing import Smoothing
+from lightning_lr.control.baseline import Baseline
 from lightning_lr.control.controller import Controller
 from lightning_lr.control.history import Event, first_value
-from lightning_lr.control.plan import Baseline
 from lightning_lr.control.progress import Progress
 from lightning_lr.control.resume import run_changes
 from lightning_lr.schedules.run import Run

@@ -17,7 +17,8 @@ from lightning_lr.control.state import SavedRule, State
 from lightning_lr.schedules.base import Schedule, resolve
 from lightning_lr.schedules.checks import options_of
 from lightning_lr.schedules.choices import OnChange
-from lightning_lr.schedules.run import Run, Span
+from lightning_lr.schedules.run import Run
+from lightning_lr.schedules.span import Span
 from lightning_lr.schedules.value import describe_form
 
 _GROUPS_NAMED = 3
@@ -33,7 +34,9 @@ def resume(
     changes = [*curve_changes, *_plateau_changes(plan, saved), *ownership_changes]
 
     launched_run = plan.run
-    state = replace(saved.state, groups=[replace(before.get(g.place, g), settings=g.settings) for g in groups])
+    state = replace(
+        saved.state, groups=[replace(before.get(g.place, g), settings=g.settings, is_late=g.is_late) for g in groups]
+    )
     if changes and on_change == "keep":
         plan = _saved_plan(plan, saved)
     else:
@@ -108,13 +111,17 @@ def _curve_changes(plan: Plan, saved: SavedRule) -> list[str]:
 def run_changes(plan: Plan, old: Run, tick: float, total_matters: bool) -> list[str]:
     """List in words how the plan's run differs from `old`, as far as that moves the curve."""
     changes, new = [], plan.run
-    if new.total != old.total and (total_matters or plan.needs_total or _moves(plan, old, tick)):
+    if new.planned.total != old.planned.total and (total_matters or plan.needs_total or _moves(plan, old, tick)):
         was, now = ("unknown" if run.total is None else f"{run.total:.15g} {run.interval}s" for run in (old, new))
         changes.append(f"the length was {was} and is {now}")
-    if new.epoch_sizes != old.epoch_sizes and plan.needs_epoch_sizes:
-        was, now = (" then ".join(str(size) for _, size in run.epoch_sizes[-4:]) or "unknown" for run in (old, new))
-        changes.append(f"the steps per epoch were {was} and are {now}")
+    if new.planned.epoch_sizes != old.planned.epoch_sizes and plan.needs_epoch_sizes:
+        changes.append(describe_sizes(old, new))
     return changes
+
+
+def describe_sizes(old: Run, new: Run) -> str:
+    was, now = (" then ".join(str(size) for _, size in run.epoch_sizes[-4:]) or "unknown" for run in (old, new))
+    return f"the steps per epoch were {was} and are {now}"
 
 
 def _moves(plan: Plan, old: Run, tick: float) -> bool:
@@ -143,10 +150,15 @@ def a_few(changes: list[str]) -> list[str]:
 
 
 def _plateau_changes(plan: Plan, saved: SavedRule) -> list[str]:
-    form = plan.plateau and plan.plateau.to_dict()
-    if form == saved.plateau:
+    form = None if plan.plateau is None else plan.plateau.to_dict()
+    if form in (saved.plateau, _with_mode(saved.plateau, saved.state.readings.mode)):
         return []
     return [f"the plateau rule was {describe_form(saved.plateau)} and is {describe_form(form)}"]
+
+
+def _with_mode(plateau: dict[str, Any] | None, mode: str) -> dict[str, Any] | None:
+    """Spell out the mode that a rule's dict form leaves open."""
+    return plateau and plateau | {"init_args": {"mode": mode} | plateau.get("init_args", {})}
 
 
 def _saved_plan(plan: Plan, saved: SavedRule) -> Plan:
@@ -155,24 +167,24 @@ def _saved_plan(plan: Plan, saved: SavedRule) -> Plan:
         plateau = None if saved.plateau is None else Plateau.from_dict(saved.plateau)
     except (TypeError, ValueError) as error:
         raise ValueError(f'on_change="keep" cannot rebuild the saved plan, so use "follow". {error}') from error
-    return Plan(schedule, plateau, saved.run)
+    kept = saved.plan_with(schedule, plateau)
+    return replace(kept, is_foreign=plan.is_foreign) if schedule is plan.schedule else kept
 
 
 def _with_plateau_followed(state: State, plan: Plan, saved: SavedRule) -> State:
     readings = state.readings
     if plan.plateau is None:
         return replace(state, readings=Readings(), adjustments=state.adjustments.without(PlateauCuts))
-    if saved.plateau is not None and goal_of(plan.plateau.to_dict()) != goal_of(saved.plateau):
-        readings = Readings(cooldown_counter=readings.cooldown_counter, num_cuts=readings.num_cuts)
+    if saved.plateau is not None and monitor_of(plan.plateau.to_dict()) != monitor_of(saved.plateau):
+        readings = readings.without_history()
     elif plan.plateau.max_cuts is None or plan.plateau.max_cuts > readings.num_cuts:
         readings = replace(readings, exhausted=False)
-    return replace(state, readings=readings)
+    return replace(state, readings=readings.judged_by(plan.plateau.mode or readings.mode))
 
 
-def goal_of(plateau: dict[str, Any] | None) -> tuple[object, object]:
-    """Return the monitor and the mode from the dict form of a plateau rule."""
-    arguments = (plateau or {}).get("init_args", {})
-    return arguments.get("monitor"), arguments.get("mode")
+def monitor_of(plateau: dict[str, Any] | None) -> object:
+    """Return the monitor from the dict form of a plateau rule. It is None for the default."""
+    return (plateau or {}).get("init_args", {}).get("monitor")
 
 
 def _smoothing(controller: Controller, saved: SavedRule) -> Smoothing | None:

@@ -7,10 +7,12 @@ from lightning_lr.control.adjustments import Adjustments
 from lightning_lr.control.adjustments.base import Turn
 from lightning_lr.control.adjustments.cooling import Cooling
 from lightning_lr.control.adjustments.restart import Restart
+from lightning_lr.control.baseline import Baseline
 from lightning_lr.control.history import Event, History, first_value
-from lightning_lr.control.plan import Baseline, Group, Place, Plan
-from lightning_lr.control.plateau import Readings
+from lightning_lr.control.plan import Group, Place, Plan
+from lightning_lr.control.plateau import Plateau, Readings
 from lightning_lr.control.progress import Progress
+from lightning_lr.schedules.base import Schedule
 from lightning_lr.schedules.run import Run
 
 
@@ -34,7 +36,7 @@ class State:
         return restart.origin if restart else Progress()
 
     def baseline(self, plan: Plan) -> Baseline:
-        return Baseline(plan, self.groups, self.kept_warmup, self.origin)
+        return Baseline(plan, self.groups, self.kept_warmup, self.origin, is_rate=self.hyperparameter == "lr")
 
     def record(self, kind: str, **details: Any) -> Event:
         event = {"kind": kind, "step": self.progress.step, "epoch": self.progress.epoch, **details}
@@ -66,6 +68,12 @@ class SavedRule:
     length: float | None
     values: dict[Place, float]  # What the next update would have used.
     curve_values: dict[Place, float]  # The same without the adjustments that stay on top of a smoothing.
+    is_foreign: bool = False
+    peak: float | None = None  # These two are the plan's.
+
+    def plan_with(self, schedule: Schedule, plateau: Plateau | None) -> Plan:
+        """Return the saved plan, given its schedule and its plateau rule as objects."""
+        return Plan(schedule, plateau, self.run, self.is_foreign, self.peak)
 
     @property
     def tick(self) -> float:

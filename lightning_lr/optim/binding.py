@@ -171,6 +171,10 @@ class Binding:
             for slot, name, by in scaled
         ]
 
+    def as_launched(self, peak: float) -> float:
+        """Return the rate that a new group must be added with to have this peak."""
+        return peak / (self._multiplier * self.found_factor)
+
     def set_launched(self, groups: list[Group]) -> None:
         """Give the slots the peaks that these groups were launched with, whatever the optimizer holds now."""
         launched = {group.place: group.launched for group in groups}

@@ -42,7 +42,8 @@ class Engine:
     ) -> None:
         self.binding, self._new_group_warmup = binding, new_group_warmup
         self.change_of_plan: str | None = None
-        groups, known = binding.groups(), {group.place: group for group in saved.state.groups} if saved else {}
+        groups = [replace(group, is_late=group.place in late) for group in binding.groups()]
+        known = {group.place: group for group in saved.state.groups} if saved else {}
         if saved is None:
             state = State(binding.hyperparameter, groups, progress)
             if on_change == "restart" and progress.step:  # The checkpoint was made without this rule.
@@ -50,7 +51,9 @@ class Engine:
             self.controller = Controller(plan, state)
         else:
             groups = [
-                replace(known[g.place], settings=g.settings) if g.place in late and g.place in known else g
+                replace(known[g.place], settings=g.settings, is_late=True)
+                if g.place in late and g.place in known
+                else g
                 for g in groups
             ]
             cuts = ", which takes on its plateau cuts" if saved.state.adjustments.get(PlateauCuts) else ""
@@ -79,7 +82,7 @@ class Engine:
         """Take on the groups that were added to the optimizers. Return the event of each."""
         controller, known = self.controller, len(self.binding.slots)
         self.binding.adopt_new_groups()
-        new = self.binding.groups()[known:]
+        new = [replace(group, is_late=True) for group in self.binding.groups()[known:]]
         self._set_groups(controller.groups + new)
         return {group.place: controller.start_group(group, self._new_group_warmup) for group in new}
 

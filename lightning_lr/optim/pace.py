@@ -1,5 +1,6 @@
 """Notices a scheduler that is stepped less often than its optimizer."""
 
+import inspect
 import weakref
 from functools import partial
 from typing import Any
@@ -7,7 +8,9 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from lightning_lr.control.plan import Plan
 from lightning_lr.schedules import checks
+from lightning_lr.schedules.decays import Constant
 
 SEVERAL = 3  # An optimizer whose `step` calls its base class's counts each update twice.
 _WITH_NO_STEP_AT_ALL = 20
@@ -16,25 +19,67 @@ _WITH_NO_STEP_AT_ALL = 20
 class UpdateCounter:
     """Counts an optimizer's updates in `updates`. The scheduler reads and resets that count at each of its steps."""
 
-    def __init__(self, optimizer: Optimizer, *, watching: bool, needs_steps: bool) -> None:
-        self.updates, self.watching, self._needs_steps = 0, watching, needs_steps
+    def __init__(self, optimizer: Optimizer, plan: Plan, *, watching: bool) -> None:
+        self.updates = 0
+        self.watching = watching
+        self._needs_steps = plan.schedule != Constant()
+        self._total_steps = plan.run.total_steps
+        self._has_asked_lightning = False
         if watching and hasattr(optimizer, "_optimizer_step_post_hooks"):
             # Weakly, so that a scheduler which was dropped says nothing.
             optimizer.register_step_post_hook(partial(_count, weakref.ref(self)))
+
+    def count(self) -> None:
+        self.updates += 1
+        if self.updates > 1 and self.watching and self._needs_steps:
+            if not self._has_asked_lightning:
+                self._has_asked_lightning = True
+                self._refuse_steps_by_epoch()
+            if self.updates >= _WITH_NO_STEP_AT_ALL:
+                self.warn()
+
+    def _refuse_steps_by_epoch(self) -> None:
+        """Refuse a scheduler that Lightning steps once an epoch, unless its length is the number of epochs."""
+        trainer = _running_trainer()
+        if trainer is None or not _steps_by_itself(trainer.lightning_module):
+            return
+        for config in trainer.lr_scheduler_configs:
+            if getattr(config.scheduler, "_counter", None) is self and config.interval == "epoch":
+                if self._total_steps is not None and self._total_steps <= trainer.max_epochs:
+                    self.watching = False
+                    return
+                raise ValueError(
+                    "Lightning steps this ScheduledLR once an epoch, but its schedule counts updates. Use "
+                    'ScheduleCallback or with_schedule, or return {"scheduler": scheduler, "interval": "step"}. If '
+                    "its lengths are epochs, pass total_steps=trainer.max_epochs."
+                )
 
     def warn(self) -> None:
         if self.watching:
             self.watching = False
             checks.warn(
                 "The optimizer has made several updates with no call of ScheduledLR.step() between them, so the "
-                "schedule falls behind. Lightning steps a scheduler once an epoch, and feeds it no metric: use "
-                'ScheduleCallback or with_schedule, or return {"scheduler": scheduler, "interval": "step"}. If you '
-                "mean to step once an epoch, call step(epoch)."
+                "schedule falls behind. Call it after each update, or in Lightning use ScheduleCallback, which also "
+                "reads the metric. If you mean to step once an epoch, call step(epoch)."
             )
 
 
 def _count(reference: "weakref.ref[UpdateCounter]", *args: Any) -> None:
     if not torch.compiler.is_compiling() and (counter := reference()) is not None:
-        counter.updates += 1
-        if counter.updates >= _WITH_NO_STEP_AT_ALL and counter._needs_steps:
-            counter.warn()
+        counter.count()
+
+
+def _running_trainer() -> Any:
+    """Return the Trainer whose loop has led to this call, if any. Lightning tells a scheduler nothing of it."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_name == "run" and hasattr(loop := frame.f_locals.get("self"), "epoch_progress"):
+            return loop.trainer  # type: ignore[union-attr]
+        frame = frame.f_back
+    return None
+
+
+def _steps_by_itself(module: Any) -> bool:
+    """Say whether Lightning steps the module's schedulers, and does so in its own way."""
+    has_own_way = module.lr_scheduler_step.__qualname__ != "LightningModule.lr_scheduler_step"
+    return bool(module.automatic_optimization) and not has_own_way

@@ -1,14 +1,29 @@
 """`param_groups`: named groups with weight decay and layer-wise rates, for any torch optimizer."""
 
+import weakref
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
+from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_lr.optim.depths import Blocks, parameter_depths
 from lightning_lr.optim.sharding import Dimensions, unwrapped
 from lightning_lr.schedules import checks
+
+
+class _GroupToBe(NamedTuple):
+    """The group that a frozen parameter would have had."""
+
+    name: str
+    lr: float
+    weight_decay: float
+    companion: "weakref.ref[nn.Parameter]"  # One that got a group in the same call. It tells the optimizer.
+
+
+_LEFT_OUT: Any = WeakIdKeyDictionary()  # A `_GroupToBe` for each frozen parameter.
 
 
 def param_groups(
@@ -33,7 +48,7 @@ def param_groups(
         layer_decay: Each block's rate as a share of the next one's.
         blocks: The blocks from input to output, or their container, as modules or names. Found by default.
         no_decay: Names of further parameters or modules without weight decay.
-        include_frozen: Hold frozen parameters too, so that they train once they are unfrozen.
+        include_frozen: Hold frozen parameters too. Otherwise a `ScheduleCallback` adds them once they are unfrozen.
 
     Returns:
         The groups, each with its `name`, `params`, `lr` and `weight_decay`, to give to an optimizer.
@@ -54,10 +69,10 @@ def param_groups(
 
     members: dict[tuple[int, bool], list[nn.Parameter]] = {}
     for parameter in model.parameters():
-        if parameter.requires_grad or include_frozen:
-            below_head = top - depths.get(parameter, top)
-            members.setdefault((below_head, weight_decay > 0 and parameter in exempt), []).append(parameter)
-    if not members:
+        below_head = top - depths.get(parameter, top)
+        members.setdefault((below_head, weight_decay > 0 and parameter in exempt), []).append(parameter)
+    held = [parameter for parameter in model.parameters() if parameter.requires_grad or include_frozen]
+    if not held:
         raise ValueError(f"{type(model).__name__} has no trainable parameter: unfreeze some first.")
 
     groups = []
@@ -66,8 +81,31 @@ def param_groups(
         plain = "decay" if weight_decay else "all"
         name = f"{layer}_no_decay".lstrip("_") if undecayed else layer or plain
         rate, decay = lr * layer_decay**below_head, 0.0 if undecayed else weight_decay
-        groups.append({"name": name, "params": parameters, "lr": rate, "weight_decay": decay})
+        own = [parameter for parameter in parameters if parameter.requires_grad or include_frozen]
+        if own:
+            groups.append({"name": name, "params": own, "lr": rate, "weight_decay": decay})
+        for parameter in parameters:
+            _LEFT_OUT.pop(parameter, None)
+            if not parameter.requires_grad and not include_frozen:
+                _LEFT_OUT[parameter] = _GroupToBe(name, rate, decay, weakref.ref(held[0]))
     return groups
+
+
+def was_left_out(parameter: nn.Parameter) -> bool:
+    """Say whether `param_groups` has left this parameter out because it was frozen."""
+    return parameter in _LEFT_OUT
+
+
+def add_left_out(optimizer: Optimizer, parameters: list[nn.Parameter]) -> None:
+    """Add the groups that `param_groups` would have given these parameters, if this optimizer has its other groups."""
+    held = {id(each) for group in optimizer.param_groups for each in group["params"]}
+    members: dict[tuple[str, float, float], list[nn.Parameter]] = {}
+    for parameter in parameters:
+        group: _GroupToBe = _LEFT_OUT[parameter]
+        if id(group.companion()) in held:
+            members.setdefault((group.name, group.lr, group.weight_decay), []).append(parameter)
+    for (name, lr, weight_decay), own in members.items():
+        optimizer.add_param_group({"name": name, "params": own, "lr": lr, "weight_decay": weight_decay})
 
 
 def _without_decay(model: nn.Module, named: list[str]) -> set[nn.Parameter]:

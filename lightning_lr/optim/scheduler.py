@@ -25,7 +25,6 @@ from lightning_lr.optim.slots import Slot, held
 from lightning_lr.schedules import checks
 from lightning_lr.schedules.base import Schedule, as_schedule, plain_run
 from lightning_lr.schedules.choices import OnChange
-from lightning_lr.schedules.decays import Constant
 from lightning_lr.schedules.run import Run, converting_to_steps
 from lightning_lr.schedules.value import PICKLED, KeepsCode, as_value
 
@@ -44,6 +43,7 @@ class ScheduledLR(KeepsCode, LRScheduler):
         groups: The groups to schedule, by name or index. By default all.
         hyperparameter: The key of the groups to schedule.
         on_change: What follows when loaded state has another plan: "follow", "smooth", "keep" or "restart".
+            By default the new plan is followed, with a warning.
         cooldown: A closing fall, on `start_cooldown()`, a plateau or loading state. Your loop must stop by itself.
 
     Raises:
@@ -60,7 +60,7 @@ class ScheduledLR(KeepsCode, LRScheduler):
         [0.75]
     """
 
-    _steps_once_an_update = True
+    _is_drop_in = False  # Such a class keeps the original's rates, and is stepped as often as the original was.
 
     def __init__(
         self,
@@ -72,7 +72,7 @@ class ScheduledLR(KeepsCode, LRScheduler):
         plateau: Plateau | None = None,
         groups: GroupSelection = None,
         hyperparameter: str = "lr",
-        on_change: OnChange = "follow",
+        on_change: OnChange | None = None,
         cooldown: Cooldown | None = None,
     ) -> None:
         # The base constructor is left out: it only patches the optimizer to warn of the order of calls.
@@ -80,10 +80,11 @@ class ScheduledLR(KeepsCode, LRScheduler):
             raise TypeError(f"optimizer={checks.brief(optimizer)} is not an optimizer: it comes first.")
         total = None if total_steps in (None, -1) else checks.whole_number("total_steps", total_steps)
         self.optimizer = optimizer
-        self._plan = Plan(as_schedule(schedule), as_value(Plateau, plateau), plain_run(total, steps_per_epoch))
+        run = plain_run(total, steps_per_epoch)
+        self._plan = Plan(as_schedule(schedule), as_value(Plateau, plateau), run, self._is_drop_in)
         if self._plan.plateau is not None and self._plan.plateau.restore_best:
             raise ValueError("restore_best needs the model, which ScheduledLR does not have: use ScheduleCallback.")
-        self._on_change = checks.choice("on_change", on_change, OnChange)
+        self._on_change = None if on_change is None else checks.choice("on_change", on_change, OnChange)
         self._cooldown = cooldown = as_value(Cooldown, cooldown)
         if cooldown is not None:
             if cooldown.when == "deadline" or cooldown.trigger_file is not None:
@@ -99,7 +100,7 @@ class ScheduledLR(KeepsCode, LRScheduler):
         for warning in plan_warnings(self._engine.controller):
             checks.warn(warning)
         self._take_over(binding.slots)
-        self._count_updates(watching=self._steps_once_an_update)
+        self._count_updates(watching=not self._is_drop_in)
 
     def _start(self, engine: Engine) -> None:
         self._engine = engine
@@ -107,7 +108,7 @@ class ScheduledLR(KeepsCode, LRScheduler):
         self._group_count = len(self.optimizer.param_groups)
 
     def _count_updates(self, *, watching: bool) -> None:
-        self._counter = UpdateCounter(self.optimizer, watching=watching, needs_steps=self._plan.schedule != Constant())
+        self._counter = UpdateCounter(self.optimizer, self._plan, watching=watching)
 
     def _take_over(self, slots: list[Slot]) -> None:
         for slot in slots:
@@ -175,6 +176,8 @@ class ScheduledLR(KeepsCode, LRScheduler):
             raise ValueError(f"The metric {checks.brief(metric)} is not a scalar: give one number.") from None
         cools = self._cooldown is not None and self._cooldown.when == "plateau"
         decision = self._caught_up().controller.observe(reading, cools=cools)
+        if decision.doubt is not None:
+            checks.warn(decision.doubt)
         if decision.cooldown_reason is not None:
             self._cool(controller, decision.cooldown_reason, self.last_epoch)
         if decision.stalled:
@@ -264,8 +267,8 @@ class ScheduledLR(KeepsCode, LRScheduler):
         if self._cooldown is not None and self._cooldown.when == "resume":
             self._cool(saved, "at the resume", saved.state.progress.step)
         added = binding.adopt_new_groups()
-        self._start(Engine(self._plan, binding, saved.state.progress, saved, self._on_change))
-        if self._engine.change_of_plan:
+        self._start(Engine(self._plan, binding, saved.state.progress, saved, self._on_change or "follow"))
+        if self._engine.change_of_plan and (self._on_change is None or self._is_drop_in):
             checks.warn(self._engine.change_of_plan)
         self._take_over(added)
 
@@ -288,12 +291,16 @@ class ScheduledLR(KeepsCode, LRScheduler):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state if PICKLED in state else upgrade_scheduler(state))
         pickled = vars(self).pop(PICKLED)
-        self._plan = Plan(pickled["schedule"], pickled["plateau"], Run(**pickled["run"]))
+        self._plan = Plan(pickled["schedule"], pickled["plateau"], Run(**pickled["run"]), self._is_drop_in)
         self._on_change, self._cooldown = pickled["on_change"], pickled["cooldown"]
         saved, (schedule, plateau) = codec.decode(pickled["state"]), pickled["in_use"]
         binding = Binding([self.optimizer], saved.state.hyperparameter, None, pickled["groups"])
         binding.set_launched(saved.state.groups)
         # As late groups, all keep their saved peaks, and one that was added since the last step joins now.
         places = [slot.place for slot in binding.slots]
-        self._start(Engine(Plan(schedule, plateau, saved.run), binding, saved.state.progress, saved, late=places))
+        self._start(
+            Engine(
+                Plan(schedule, plateau, saved.run, self._is_drop_in), binding, saved.state.progress, saved, late=places
+            )
+        )
         self._count_updates(watching=pickled["watching"])

@@ -72,11 +72,9 @@ class Slot:
                 f"The {self.key} of group {self.index} is a tensor of {self.tensor.dtype}, which would truncate every "
                 "scheduled value. Give a float, as in torch.tensor(1.0)."
             )
-        if self.tensor is not None and self.tensor.element_size() < 4 and earlier is None:
-            checks.warn(
-                f"The {self.key} of group {self.index} is a tensor of {self.tensor.dtype}, which rounds every "
-                "scheduled value to two or three digits. Give it dtype=torch.float32."
-            )
+        if self.tensor is not None and self.tensor.element_size() < 4:  # It would round each value to three digits.
+            self.tensor = self.tensor.float()
+            self.put(self.tensor)
         self.peak = self._find_peak(earlier.first_sighting if earlier else self._left_behind.get(self._mark))
         self.launched: float = earlier.launched if earlier else self.peak
         self.settings = {key: value for key, value in self.group.items() if _is_setting(value)}

@@ -117,7 +117,8 @@ def _plan(trainer: Trainer) -> Preview:
             and rule.rule.cooldown is None
             and controller.cooling is None
         ):
-            diagnostics.check_length(controller, limits.total, Warner(trainer))
+            if line := diagnostics.describe_other_length(controller, limits.total):
+                Warner(trainer).about_length(line)
         result._tracks.append(Track(controller, run.end if limits.end is None else limits.end))
         result.unknowns += unknowns_of(rule.rule, controller)
     return result

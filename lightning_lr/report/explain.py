@@ -13,7 +13,6 @@ from lightning_lr.control.adjustments.plateau_cuts import PlateauCuts
 from lightning_lr.control.adjustments.recovery import Recovery
 from lightning_lr.control.controller import Controller
 from lightning_lr.control.history import sentence
-from lightning_lr.control.plan import Plan
 from lightning_lr.control.plateau import Plateau
 from lightning_lr.control.state import SavedRule
 from lightning_lr.report import drawing, text
@@ -36,7 +35,7 @@ class _ExplainedRule:
         self.track: Track | None = None
         self.no_future = "StochasticWeightAveraging sets the rate from here on." if loop.handed_to_swa else ""
         try:
-            plan = Plan(Schedule.from_dict(saved.schedule), self.plateau, saved.run)
+            plan = saved.plan_with(Schedule.from_dict(saved.schedule), self.plateau)
             self.track = Track(Controller(plan, saved.state), saved.run.end)
             self.track.at(self.track.start)
         except (TypeError, ValueError, NotImplementedError):

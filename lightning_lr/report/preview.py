@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from lightning_lr.control import describe
+from lightning_lr.control import describe, foresight
 from lightning_lr.control.controller import Controller
 from lightning_lr.control.plan import Group, Plan
 from lightning_lr.control.state import State
@@ -170,13 +170,14 @@ def preview_rule(rule: Rule, total_steps: float | None, steps_per_epoch: float |
     run = plain_run(total, steps_per_epoch, rule.interval)
     if rule.budget is not None:
         run = replace(run, interval=rule.budget._unit, budget=rule.budget._total)
-    plan = Plan(rule.schedule, rule.plateau, run)
-    controller = _on_one_group(plan, rule.hyperparameter, checks.number("peak", rule.peak or peak))
-    idle = describe.foreseen_idle_epoch(controller)
+    controller = _on_one_group(rule.plan(run), rule.hyperparameter, checks.number("peak", rule.peak or peak))
+    rule.check_numbers(controller, run)
+    warnings = describe.plan_warnings(controller)
+    if rule.sets_rate and run.end is not None and rule.on_change != "keep":
+        idle = foresight.judge_idle(controller, run.end, foresight.idle_samples(controller, run.end))
+        warnings = warnings or ([idle] if idle else [])
     return Preview(
-        [Track(controller, total if rule.budget is None else run.end)],
-        describe.plan_warnings(controller) + ([idle] if idle else []),
-        unknowns_of(rule, controller),
+        [Track(controller, total if rule.budget is None else run.end)], warnings, unknowns_of(rule, controller)
     )
 
 

@@ -48,7 +48,7 @@ class Track:
 
     def at(self, step: int) -> list[float]:
         """Under a budget, `step` is an amount. Its steps are not known, so a warmup in steps is drawn that short."""
-        return self.controller.values(Progress(step, self._tick(step), 0, step))
+        return self.controller.values(Progress.at_position(self.run, step))
 
     def _tick(self, step: int) -> int:
         run = self.run

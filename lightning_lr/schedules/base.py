@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, ClassVar
 
 from lightning_lr.schedules import checks
+from lightning_lr.schedules.bounds import ByPeak
 from lightning_lr.schedules.choices import WarmupShape
 from lightning_lr.schedules.curves import (
     PEAK,
@@ -20,7 +21,8 @@ from lightning_lr.schedules.curves import (
     ramp,
 )
 from lightning_lr.schedules.lengths import WHOLE_RUN, Length, exceeds, normalize
-from lightning_lr.schedules.run import Run, Span, UnknownLengthError, converting_to_steps, missing_total
+from lightning_lr.schedules.run import Run, UnknownLengthError, converting_to_steps, missing_total
+from lightning_lr.schedules.span import Span
 from lightning_lr.schedules.value import Value
 
 _MOST_VALUES = 10**7
@@ -54,6 +56,7 @@ class Schedule(Value):
     _counts_from_zero: ClassVar[bool] = False  # Whether the clock runs during the warmup, as for milestones.
 
     _may_use_total: ClassVar[bool] = True
+    _is_replayed: ClassVar[bool] = False  # Whether a value is found only by stepping through all before it.
 
     # For subclasses whose constructor does not call this one.
     warmup: Length = 0
@@ -119,7 +122,7 @@ class Schedule(Value):
         if (run.total or 0) > _MOST_VALUES:
             raise ValueError(f"values() lists at most {_MOST_VALUES:,} steps: for a longer run, use a preview.")
         peak = checks.number("peak", peak)
-        curve = resolve(self, Span.of(run, peak))
+        curve = resolve_as_rate(self, Span.of(run, peak), [peak])
         return [curve.values(step, [peak])[0] for step in range(run.total_steps or 0)]
 
     def __mul__(self, other: "Schedule") -> "Schedule":
@@ -146,19 +149,20 @@ class Schedule(Value):
         return users_curve(self.factor, span, type(self).__name__)
 
     def _curve(self, span: Span) -> Curve:
-        warmup = span.warmup_ticks(self.warmup)
+        warmup = span.warmup_ticks(self.warmup, from_zero=self._start == Level(0.0))
         if self.warmup and span.warmup is not None:
             warmup, span = span.warmup, replace(span, warmup=None)
         span = span.fitted(self.length)
         span.warn_if_beyond_end(f"The end of the warmup ({warmup:g} {span.run.interval}s)", warmup)
         if not self.warmup and self._start != Level(0.0):
-            span.warnings.append(
-                f"{self!r} has no warmup, so its start_factor or start_value has no effect. Give it warmup=."
+            span.findings.errors.append(
+                f"{self!r} has no warmup, so its start_factor or start_value has no effect. Give it warmup=, or leave "
+                "the start out."
             )
         waits = not self._counts_from_zero
         curve = self._body(span.after(warmup) if waits else span, warmup)
         if warmup:
-            curve = WarmedUp(ramp(self._start, PEAK, warmup, self.warmup_shape), curve, waits=waits)
+            curve = WarmedUp(ramp(span.level(self._start), PEAK, warmup, self.warmup_shape), curve, waits=waits)
         if self.length is None or isinstance(self, Decay) or curve.length == span.require_available():
             return curve
         return Ended(curve, span.require_available())
@@ -281,6 +285,7 @@ def check_geometric(argument: str, shape: str, side: str, bound: Level) -> None:
 
 
 def users_curve(function: Callable[[int, Any], float], span: Span, name: str) -> Curve:
+    span.findings.runs_users_code = True
     total = None if span.available is None else max(round(span.available), 1)
     curve = Formula(partial(_call_users, function, total), name, total)
     curve.at(0, 1.0)  # Fail at the start rather than after the warmup.
@@ -311,6 +316,16 @@ def plain_run(total_steps: int | None, steps_per_epoch: float | None, interval: 
 def resolve(schedule: Schedule, span: Span) -> Curve:
     with converting_to_steps(schedule):
         return schedule._curve(span)
+
+
+def resolve_as_rate(schedule: Schedule, span: Span, peaks: Sequence[float]) -> Curve:
+    """Lay a schedule out so that no absolute start or end lifts a group above its peak."""
+    curve = resolve(schedule, span)
+    highest_level = max(span.findings.levels, default=0.0)
+    low_peaks = {peak for peak in peaks if 0 < peak < highest_level}
+    if not low_peaks:
+        return curve
+    return ByPeak(curve, {peak: resolve(schedule, replace(span, ceiling=peak)) for peak in low_peaks})
 
 
 def needs(schedule: Schedule, run: Run) -> bool:

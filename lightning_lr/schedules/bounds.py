@@ -53,6 +53,24 @@ class ContinuousSegments(Segments):
         return curve.at(tick, peak) + entry  # It starts from 0, so no peak would lift its start.
 
 
+class ByPeak(Curve):
+    """One curve for most groups, and one of their own for those with certain peaks."""
+
+    in_peak = InPeak.OTHER
+
+    def __init__(self, usual: Curve, own: dict[float, Curve]) -> None:
+        self.usual = usual
+        self.own = own
+        self.warmup = usual.warmup
+        self.length = usual.length
+
+    def at(self, tick: float, peak: float) -> float:
+        return self.own.get(peak, self.usual).at(tick, peak)
+
+    def phases(self, since: float = 0) -> Iterator[Phase]:
+        return self.usual.phases(since)
+
+
 class Delayed(Curve):
     """A curve that starts later, as when a schedule is started again within a run."""
 

@@ -18,7 +18,7 @@ from lightning_lr.schedules.curves import Curve, Factor, Scaled, Segments
 from lightning_lr.schedules.cycles import Cycles, LowerPeak
 from lightning_lr.schedules.lengths import Length, exceeds, normalize
 from lightning_lr.schedules.periods import Period, UnevenPeriod, period_of
-from lightning_lr.schedules.run import Span
+from lightning_lr.schedules.span import Findings, Span
 
 __all__ = ["Chain", "Noisy", "Product", "Repeat"]  # Pickles of a Product name this module.
 
@@ -180,8 +180,8 @@ class Repeat(Schedule):
         return Cycles(partial(self._cycle, inner, fixed, span), period, self.period_growth, self.cycles)
 
     def _cycle(self, inner: Schedule, fixed: Curve | None, span: Span, index: int, start: float, ticks: float) -> Curve:
-        warnings = [] if index else span.warnings  # Later cycles would only repeat those of the first.
-        own = replace(span, start=span.start + start, percent_base=ticks, available=ticks, warnings=warnings)
+        findings = Findings() if index else span.findings  # Later cycles would only repeat those of the first.
+        own = replace(span, start=span.start + start, percent_base=ticks, available=ticks, findings=findings)
         curve = fixed or inner._curve(own)
         return curve if self.peak_decay == 1 else LowerPeak(curve, self.peak_decay**index)
 

@@ -67,6 +67,7 @@ class Curve:
     warmup: float = 0
     in_peak = InPeak.PROPORTIONAL
     sets_other_keys = False
+    tops: list[float] | None = None  # Each group's highest value, where another library's scheduler states it.
 
     def other_keys(self, tick: float) -> list[dict[str, Any]]:
         """For each group, what is set beside the value, such as one-cycle's momentum."""

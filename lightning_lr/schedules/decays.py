@@ -16,7 +16,7 @@ from lightning_lr.schedules.curves import (
     ramp,
 )
 from lightning_lr.schedules.lengths import WHOLE_RUN, Length, exceeds, normalize
-from lightning_lr.schedules.run import Span
+from lightning_lr.schedules.span import Span
 
 
 class Constant(Schedule):
@@ -72,7 +72,7 @@ class Linear(Decay):
     """
 
     def _body(self, span: Span, warmup: float) -> Curve:
-        return ramp(PEAK, self._end, span.require_available(), "linear")
+        return ramp(PEAK, span.level(self._end), span.require_available(), "linear")
 
 
 class Cosine(Decay):
@@ -101,7 +101,7 @@ class Cosine(Decay):
     """
 
     def _body(self, span: Span, warmup: float) -> Curve:
-        return ramp(PEAK, self._end, span.require_available(), "cosine")
+        return ramp(PEAK, span.level(self._end), span.require_available(), "cosine")
 
 
 class Polynomial(Decay):
@@ -154,7 +154,9 @@ class Polynomial(Decay):
         self.power = checks.number("power", power, above=0)
 
     def _body(self, span: Span, warmup: float) -> Curve:
-        return Ramp(PEAK, self._end, span.require_available(), partial(polynomial, self.power), "polynomial")
+        return Ramp(
+            PEAK, span.level(self._end), span.require_available(), partial(polynomial, self.power), "polynomial"
+        )
 
 
 class WSD(Decay):
@@ -215,11 +217,11 @@ class WSD(Decay):
     def _body(self, span: Span, warmup: float) -> Curve:
         available, wanted = span.require_available(), span.near_end().ticks(self.decay)
         if wanted > available:
-            span.warnings.append(
+            span.findings.warnings.append(
                 f"decay={self.decay!r} does not fit after the warmup, and is cut to {available:g} "
                 f"{span.run.interval}s. Shorten the decay or the warmup."
             )
-        decay = ramp(PEAK, self._end, min(wanted, available), self.decay_shape, f"{self.decay_shape} decay")
+        decay = ramp(PEAK, span.level(self._end), min(wanted, available), self.decay_shape, f"{self.decay_shape} decay")
         return Segments([(0, Hold(PEAK, "stable")), (available - decay.length, decay)])
 
 

@@ -13,7 +13,7 @@ from lightning_lr.schedules.curves import (
 )
 from lightning_lr.schedules.lengths import Length, normalize
 from lightning_lr.schedules.periods import Period, period_of
-from lightning_lr.schedules.run import Span
+from lightning_lr.schedules.span import Span
 
 
 class Exponential(Schedule):

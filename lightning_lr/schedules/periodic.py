@@ -13,7 +13,7 @@ from lightning_lr.schedules.decays import Cosine
 from lightning_lr.schedules.endless import geometric
 from lightning_lr.schedules.lengths import WHOLE_RUN, Length, normalize
 from lightning_lr.schedules.periods import Period, UnevenPeriod, period_of
-from lightning_lr.schedules.run import Span
+from lightning_lr.schedules.span import Findings, Span
 
 _BASE_FACTOR = 0.04  # As torch's OneCycleLR: 1 / div_factor, and that over final_div_factor.
 _END_FACTOR = 4e-6
@@ -143,7 +143,7 @@ class OneCycle(Decay):
             parts.append((rise, ramp(PEAK, base, rise, self.shape, "return")))
         start, last = rise * len(parts), span.require_available() - 1
         span.warn_if_beyond_end(f"The fall after rise={self.rise!r}", start + 1)
-        fall = ramp(base if self.three_phase else PEAK, self._end, last - start, self.shape, "fall")
+        fall = ramp(base if self.three_phase else PEAK, span.level(self._end), last - start, self.shape, "fall")
         curve = Segments([*parts, (start, fall)])
         curve.length = max(span.require_available(), start)
         return curve
@@ -204,7 +204,7 @@ class Cyclic(Schedule):
         self.gamma = checks.number("gamma", gamma, above=0, at_most=1)
 
     def _body(self, span: Span, warmup: float) -> Curve:
-        base = level(self.base_factor, self.base_value)
+        base = span.level(level(self.base_factor, self.base_value))
         period = period_of(span, self.rise, self.rise if self.fall is None else self.fall)
         if self.fall is None and not isinstance(period, UnevenPeriod):
             period = Period(2 * max(span.ticks(self.rise), 1))
@@ -215,7 +215,7 @@ class Cyclic(Schedule):
         rise = (
             float(span.after(start).exact_ticks(self.rise))
             if uneven
-            else max(replace(span, warnings=[]).ticks(self.rise), 1)
+            else max(replace(span, findings=Findings()).ticks(self.rise), 1)
         )
         up, down = ramp(base, PEAK, rise, "linear", "rise"), ramp(PEAK, base, ticks - rise, "linear", "fall")
         return Scaled(Segments([(0, up), (rise, down)]), [Factor(self.peak_decay**index)], base)

@@ -1,9 +1,10 @@
 """A length that repeats. Where epochs differ in size, one given in epochs is not always as many steps."""
 
+from collections.abc import Callable
 from fractions import Fraction
 
 from lightning_lr.schedules.lengths import Length, parse
-from lightning_lr.schedules.run import Span
+from lightning_lr.schedules.span import Span
 
 
 class Period:
@@ -22,14 +23,23 @@ class Period:
 
 
 class UnevenPeriod(Period):
-    """One in epochs where the ticks are steps, or the reverse."""
+    """One whose unit is not always the same number of ticks, such as epochs where the ticks are steps."""
 
-    def __init__(self, size: Fraction, span: Span) -> None:
+    def __init__(self, size: Fraction, span: Span, *, in_real_steps: bool = False) -> None:
         super().__init__(size)
-        run, self._start = span.run, Fraction(span.start)
-        by_step = run.interval == "step"
-        self._to_own = run.epoch_at if by_step else run.step_at
-        self._to_ticks = run.step_at if by_step else run.epoch_at
+        run, step_map = span.run, span.step_map
+        self._to_own: Callable[[Fraction], Fraction]
+        self._to_ticks: Callable[[Fraction], Fraction]
+        if in_real_steps and step_map is not None:
+            self._to_own = lambda tick: Fraction(step_map.step_at(float(tick)))
+            self._to_ticks = lambda step: Fraction(step_map.tick_at(float(step)))
+        elif run.interval == "step":
+            self._to_own = run.epoch_at
+            self._to_ticks = run.step_at
+        else:
+            self._to_own = run.step_at
+            self._to_ticks = run.epoch_at
+        self._start = Fraction(span.start)
         self._own_start = self._to_own(self._start)
 
     def amount(self, tick: float) -> Fraction:
@@ -48,10 +58,13 @@ def period_of(span: Span, *lengths: Length) -> Period:
     amounts = [amount for amount in map(parse, lengths) if amount.size]
     converted = [amount.unit == other_unit for amount in amounts]
     uneven = len(span.run.epoch_sizes) > 1 and span.run.budget is None
+    size = sum((Fraction(amount.size) for amount in amounts), Fraction(0))
+    if all(map(span.is_stretched, lengths)):
+        return UnevenPeriod(size, span, in_real_steps=True)
     if uneven and all(converted):
-        return UnevenPeriod(sum((Fraction(amount.size) for amount in amounts), Fraction(0)), span)
+        return UnevenPeriod(size, span)
     if uneven and any(converted):
-        span.warnings.append(
+        span.findings.warnings.append(
             f"The lengths {' and '.join(map(repr, lengths))} are in different units, so they repeat as they fall at "
             "first, though later epochs have another size. Give both in epochs."
         )

@@ -1,16 +1,15 @@
-"""What is known of a run's length, and how lengths become ticks within it."""
+"""What is known of a run's length."""
 
 import bisect
 import contextlib
 import functools
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
 from fractions import Fraction
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple
 
-from lightning_lr.schedules.lengths import BUDGET_UNITS, WHOLE_RUN, Length, parse
+from lightning_lr.schedules.stretch import StepMap, Stretch
 
 
 class UnknownLengthError(ValueError):
@@ -30,7 +29,7 @@ def missing_total() -> UnknownLengthError:
     return UnknownLengthError(
         "it needs the run's length, and this run has none that is known in advance. Set the Trainer's "
         "max_steps (or max_epochs, with a loader that has a length), pass total_steps=, or give the "
-        "schedule's length and warmup as counts."
+        "schedule's length and warmup as counts. The 1,000 epochs that Lightning assumes by itself are no length."
     )
 
 
@@ -43,6 +42,7 @@ class Run:
     epoch_sizes: tuple[tuple[int, int], ...] = ()
     interval: str = "step"
     budget: float | None = None  # Where it is set, `interval` is its unit.
+    stretch: Stretch | None = None  # Set once a resume has changed the size of the epochs that the curve follows.
 
     @classmethod
     def limited(
@@ -94,6 +94,29 @@ class Run:
         return firsts[index] + Fraction(step - steps[index]) / self.epoch_sizes[index][1]
 
     @functools.cached_property
+    def step_map(self) -> StepMap | None:
+        """Where each step lies on a stretched curve. Every epoch to come ends where it was planned to."""
+        if self.stretch is None:
+            return None
+        planned = Run(epoch_sizes=self.stretch.planned_sizes)
+        pairs = list(self.stretch.past)
+        next_epoch = math.floor(planned.epoch_at(Fraction(pairs[-1][1]))) + 1
+        epochs = {next_epoch, *(first for first, _ in self.epoch_sizes + planned.epoch_sizes if first > next_epoch)}
+        last = max(*epochs, math.ceil(self.epoch_at(Fraction(pairs[-1][0]))))
+        for epoch in sorted(epochs | {last + 1, last + 2}):
+            if self.step_at(epoch) > pairs[-1][0]:  # The resumed epoch may be past its new size already.
+                pairs.append((int(self.step_at(epoch)), int(planned.step_at(epoch))))
+        return StepMap(pairs)
+
+    @property
+    def planned(self) -> "Run":
+        """The run that the curve is laid out in."""
+        if self.stretch is None or self.step_map is None:
+            return self
+        total = None if self.total_steps is None else round(self.step_map.tick_at(self.total_steps))
+        return Run(total, self.total_epochs, self.stretch.planned_sizes)
+
+    @functools.cached_property
     def _size_changes(self) -> tuple[list[int], list[int]]:
         """The epochs, and the steps, from which each size holds."""
         if not self.epoch_sizes:
@@ -103,115 +126,3 @@ class Run:
             )
         lengths = ((end - first) * size for (first, size), (end, _) in pairwise(self.epoch_sizes))
         return [first for first, _ in self.epoch_sizes], [0, *accumulate(lengths)]
-
-
-def _wrong_unit(length: Length, unit: str, run: Run) -> ValueError:
-    if run.budget is None:
-        return ValueError(
-            f"The length {length!r} is in {BUDGET_UNITS[unit]}s, and this run counts {run.interval}s. Give the "
-            f"callback a budget= in {BUDGET_UNITS[unit]}s, or give the length in steps, epochs or percent."
-        )
-    return ValueError(
-        f"The length {length!r} is not in {run.interval}s, which this run counts, and how many a step or an epoch "
-        f"takes is not known in advance. Give it in {run.interval}s or percent: only the first warmup may be in steps."
-    )
-
-
-class GroupSettings(NamedTuple):
-    """A parameter group, for a schedule that needs more of it than the peak."""
-
-    optimizer: int
-    peak: float
-    settings: Mapping[str, Any]
-
-
-@dataclass(frozen=True)
-class Span:
-    """The part of a run that one schedule fills.
-
-    `percent_base` is what percentages refer to, and `available` what a schedule of open length takes. `warmup`,
-    where set, is the length that an ended warmup keeps. `warnings` collects what the user should be told.
-    """
-
-    run: Run
-    percent_base: float | None
-    available: float | None
-    start: float = 0
-    warmup: float | None = None
-    first_peak: float = 1.0
-    warnings: list[str] = field(default_factory=list)
-    groups: tuple[GroupSettings, ...] = ()
-    # Under a budget, collects a warmup that is given in steps. None where there can be no such warmup.
-    step_warmups: list[int] | None = field(default_factory=list)
-
-    @classmethod
-    def of(cls, run: Run, first_peak: float = 1.0, warmup: float | None = None) -> "Span":
-        return cls(run, run.total, run.total, warmup=warmup, first_peak=first_peak)
-
-    def after(self, ticks: float) -> "Span":
-        if ticks == 0:
-            return self
-        available = None if self.available is None else max(self.available - ticks, 0)
-        return replace(self, start=self.start + ticks, available=available, warmup=None, step_warmups=None)
-
-    def near_end(self) -> "Span":
-        """Where to measure a closing phase: epochs may be shorter there than at the start."""
-        return self.after(max(self.require_available() - 1, 0))
-
-    def require_available(self) -> float:
-        return self._known(self.available)
-
-    def _known(self, ticks: float | None) -> float:
-        if ticks is None and self.run.total is None and self.run.total_steps is not None:
-            raise UnknownLengthError(
-                "it needs the number of epochs, which max_steps or total_steps does not give while the steps in an "
-                'epoch are unknown. Set max_epochs, or use interval="step".'
-            )
-        if ticks is None:
-            raise missing_total()
-        return ticks
-
-    def fitted(self, length: Length | None) -> "Span":
-        """The span of a schedule with that `length`."""
-        return self if length is None or length == WHOLE_RUN else replace(self, available=self.ticks(length))
-
-    def warmup_ticks(self, length: Length) -> float:
-        """Under a budget, one in steps stands for as many ticks until it has ended and its real length is known."""
-        size, unit = parse(length)
-        if self.run.budget is None or not size or unit not in ("", " steps") or self.step_warmups is None:
-            return self.ticks(length)
-        self.step_warmups.append(int(size))
-        return int(size)
-
-    def ticks(self, length: Length) -> float:
-        exact = self.exact_ticks(length)
-        if self.run.interval == "second":
-            return float(exact)
-        if 0 < exact < Fraction(1, 2):
-            unit = self.run.interval
-            self.warnings.append(
-                f"The length {length!r} is {float(exact):.2g} {unit}s here, which rounds to nothing. Give at least "
-                f"one {unit}{', or use interval=' + repr('step') if unit == 'epoch' else ''}."
-            )
-        return math.floor(exact + Fraction(1, 2))
-
-    def exact_ticks(self, length: Length) -> Fraction:
-        amount, unit = parse(length)
-        size, run, start = Fraction(amount), self.run, Fraction(self.start)
-        if unit == "%":
-            return size * Fraction(self._known(self.percent_base)) / 100
-        if size and BUDGET_UNITS.get(unit) != (None if run.budget is None else run.interval):
-            raise _wrong_unit(length, unit, run)
-        if unit == "ep" and run.interval == "step":
-            return run.step_at(run.epoch_at(start) + size) - start
-        if unit == " steps" and run.interval == "epoch":
-            return run.epoch_at(run.step_at(start) + size) - start
-        return size
-
-    def warn_if_beyond_end(self, what: str, ticks: float) -> None:
-        if self.available is not None and ticks > self.available:
-            unit = self.run.interval
-            self.warnings.append(
-                f"{what} lies beyond the end, after {self.available:g} {unit}s, and is never reached. "
-                f"Shorten it{f'; plain numbers count {unit}s here' if self.run.budget is None else ''}."
-            )

@@ -13,7 +13,7 @@ from lightning_lr.schedules.choices import PiecewiseShape, WarmupShape
 from lightning_lr.schedules.curves import SHAPES, Curve, Formula, Hold, Level, Ramp, Segments
 from lightning_lr.schedules.lengths import Length, check_ascending, normalize
 from lightning_lr.schedules.periods import Period, period_of
-from lightning_lr.schedules.run import Span
+from lightning_lr.schedules.span import Span
 
 
 class Step(Schedule):

@@ -145,6 +145,11 @@ class ScheduleCallback(KeepsCode, RuleOptions, EitherCallback):
         self._coordinator.current_fit(self).before_batch(batch)
 
     @override
+    def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if (fit := self._coordinator.fit) is not None and fit.rules[0].claim.callback is self:
+            fit.after_backward()
+
+    @override
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
         if (fit := self._coordinator.fit) is not None:
             fit.before_update()

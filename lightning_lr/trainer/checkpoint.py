@@ -32,6 +32,7 @@ class SavedMonitor:
     due: str | None = None
     due_epoch: int = 0
     reading: float | None = None  # One that was logged, but had not been counted yet.
+    streak: int | None = None  # The readings so far, if no validation has ever gone without one.
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,7 @@ def encode_loop(loop: SavedLoop) -> dict[str, Any]:
     known, tally = loop.experience, loop.tally
     since_version_2 = {
         "reading": loop.monitor.reading,
+        "metric_streak": loop.monitor.streak or None,
         "ahead_at": loop.ahead_at,
         "scale_requested": loop.scale_requested,
         "scale_file_seen": loop.scale_file_seen,
@@ -143,6 +145,7 @@ def decode(state: Any) -> Saved:
         due=loop.one_of("due", (None, "validation", "epoch", "later")),
         due_epoch=loop.count("due_epoch"),
         reading=loop.of_type("reading", float) if "reading" in loop else None,
+        streak=loop.count("metric_streak") if "metric_streak" in loop else None,
     )
     return Saved(
         rule,

@@ -40,7 +40,7 @@ def with_schedule(
     hyperparameter: str = "lr",
     new_group_warmup: Length = 0,
     total_steps: int | float | None = None,
-    on_change: OnChange = "follow",
+    on_change: OnChange | None = None,
     log: bool = True,
     peak: float | Literal["auto"] | AutoPeak | None = None,
     replace_scheduler: bool = False,

@@ -44,14 +44,15 @@ class RuleOptions:
         plateau: Reduces the value when a metric stops improving.
         cooldown: Ends the run with a fall from the value in use.
         interval: "step", or "epoch" to hold the value through each epoch. By default "step", unless the
-            scheduler decides it.
+            scheduler decides it. Numbers that seem to be meant for epochs are refused until you say which.
         optimizer: The index of the optimizer to schedule. By default all.
         groups: The parameter groups to schedule, by name or index. By default all.
         hyperparameter: Any numeric key of a group, such as "weight_decay", "momentum" or "betas.1".
         new_group_warmup: The warmup of a group that is added during the run.
         total_steps: The run's length, in place of the one found from the Trainer.
         on_change: What to do when a run is resumed with other settings: "follow" the new ones, "smooth" the way to
-            them, "keep" the saved ones, or "restart" the schedule over the rest of the run.
+            them, "keep" the saved ones, or "restart" the schedule over the rest of the run. By default the new
+            settings are followed, with a warning.
         log: Whether the value goes to the loggers, the progress bar and callback_metrics.
         peak: The peak of the highest group, in place of the optimizer's own. The others keep their ratio to it.
             With "auto" or an `AutoPeak`, the fit searches for it before it trains.
@@ -86,7 +87,7 @@ class RuleOptions:
         hyperparameter: str = "lr",
         new_group_warmup: Length = 0,
         total_steps: int | float | None = None,
-        on_change: OnChange = "follow",
+        on_change: OnChange | None = None,
         log: bool = True,
         peak: float | Literal["auto"] | AutoPeak | None = None,
         replace_scheduler: bool = False,

@@ -8,11 +8,14 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from lightning_lr.compat.base import Translation
+from lightning_lr.compat.base import EpochArgument, Translation
 from lightning_lr.compat.factories import translate
+from lightning_lr.control import units
 from lightning_lr.control.auto_peak import AutoPeak, as_peak
 from lightning_lr.control.budget import Budget, as_budget
+from lightning_lr.control.controller import Controller
 from lightning_lr.control.cooldown import Cooldown
+from lightning_lr.control.plan import Plan
 from lightning_lr.control.plateau import Plateau
 from lightning_lr.optim.binding import normalize_hyperparameter, normalize_selection
 from lightning_lr.schedules import checks
@@ -20,6 +23,7 @@ from lightning_lr.schedules.base import Schedule, as_schedule
 from lightning_lr.schedules.choices import Interval, OnChange
 from lightning_lr.schedules.decays import Constant
 from lightning_lr.schedules.lengths import BUDGET_UNITS, Length, normalize, parse
+from lightning_lr.schedules.run import Run
 from lightning_lr.schedules.value import as_value
 from lightning_lr.trainer.checkpoint import KEY_PREFIX
 
@@ -38,7 +42,7 @@ DEFAULTS: dict[str, Any] = {
     "hyperparameter": "lr",
     "new_group_warmup": 0,
     "total_steps": None,
-    "on_change": "follow",
+    "on_change": None,
     "log": True,
     "peak": None,
     "replace_scheduler": False,
@@ -75,6 +79,10 @@ class Rule:
     replace_scheduler: bool
     budget: Budget | None
     scale_file: str | None = field(repr=False)
+    is_foreign: bool  # The schedule stands for another library's scheduler.
+    expects_change: bool  # `on_change` was given.
+    states_interval: bool  # The user or the scheduler has said what plain numbers count.
+    epoch_argument: EpochArgument
 
     def __post_init__(self) -> None:
         budget, cooldown = self.budget, self.cooldown
@@ -96,6 +104,30 @@ class Rule:
     @property
     def sets_rate(self) -> bool:
         return self.hyperparameter == "lr"
+
+    def plan(self, run: Run) -> Plan:
+        return Plan(self.schedule, self.plateau, run, self.is_foreign, self.peak if self.is_foreign else None)
+
+    def check_numbers(self, controller: Controller, limits: Run) -> None:
+        """Refuse a schedule whose arguments have two meanings in a run with these limits."""
+        findings = controller.baseline.span.findings
+        if findings.errors:
+            raise ValueError(findings.errors[0])
+        if doubt := self._doubt_of_the_unit(controller, limits):
+            raise ValueError(doubt)
+
+    def _doubt_of_the_unit(self, controller: Controller, limits: Run) -> str | None:
+        if self.interval == "epoch":
+            return units.meant_for_steps(controller, limits.total_epochs)
+        steps_are_epochs = [size for _, size in limits.epoch_sizes] == [1]
+        if self.states_interval or limits.budget is not None or steps_are_epochs:
+            return None
+        counts = controller.baseline.span.findings.counts
+        epochs = limits.total_epochs
+        fits_as_epochs = epochs is None or max(counts, default=0) <= epochs
+        if self.epoch_argument == "given" or (self.epoch_argument == "default" and fits_as_epochs):
+            return f"This scheduler's warmup_epochs would count steps here. {units.SAY_THE_INTERVAL}"
+        return units.meant_for_epochs(controller, limits.total_steps, epochs) if self.sets_rate else None
 
     def cools_on(self, when: str) -> bool:
         return self.cooldown is not None and self.cooldown.when == when
@@ -124,6 +156,7 @@ class Rule:
         else:
             translation = Translation(Constant() if given is None else as_schedule(given))
         optimizer, total, peak = options["optimizer"], options["total_steps"], as_peak(options["peak"])
+        on_change = options["on_change"]
         if options["groups"] is not None and translation.groups is not None:
             raise ValueError("Both groups= and scheduler_groups= were given: keep one of them.")
         return cls(
@@ -136,13 +169,17 @@ class Rule:
             hyperparameter=normalize_hyperparameter(options["hyperparameter"]),
             new_group_warmup=normalize("new_group_warmup", options["new_group_warmup"]),
             total_steps=None if total in (None, -1) else checks.whole_number("total_steps", total, at_least=1),
-            on_change=checks.choice("on_change", options["on_change"], OnChange),
+            on_change=checks.choice("on_change", "follow" if on_change is None else on_change, OnChange),
             log=checks.flag("log", options["log"]),
             peak=None if isinstance(peak, AutoPeak) else peak,
             auto_peak=peak if isinstance(peak, AutoPeak) else None,
             replace_scheduler=checks.flag("replace_scheduler", options["replace_scheduler"]),
             budget=as_budget(options["budget"]),
             scale_file=None if options["scale_file"] is None else _path(options["scale_file"]),
+            is_foreign=isinstance(given, Translation) or hasattr(given, "_as_schedule"),
+            expects_change=on_change is not None,
+            states_interval=options["interval"] is not None or translation.interval is not None,
+            epoch_argument=translation.epoch_argument,
         )
 
 
@@ -185,9 +222,10 @@ def _plateau(given: Plateau | None, own: Plateau | None) -> Plateau | None:
     if given is None:
         raise ValueError('This scheduler needs a metric: name it with plateau=Plateau("val_loss").')
     for name in {"mode", "factor", "patience", "threshold", *own._arguments}:
-        if name in given._arguments and getattr(given, name) != getattr(own, name):
+        own_value = (own.mode or "min") if name == "mode" else getattr(own, name)
+        if name in given._arguments and getattr(given, name) != own_value:
             raise ValueError(
                 f"Plateau's {name}={getattr(given, name)!r} contradicts the scheduler's config, which gives "
-                f"{getattr(own, name)!r}. Give Plateau only the metric's name."
+                f"{own_value!r}. Give Plateau only the metric's name."
             )
     return type(own)(**own._arguments | given._arguments)

@@ -5,7 +5,8 @@ import math
 from lightning_lr.control.auto_peak import share_of
 from lightning_lr.schedules.base import plain_run
 from lightning_lr.schedules.lengths import BUDGET_UNITS, Length, parse
-from lightning_lr.schedules.run import Span, UnknownLengthError
+from lightning_lr.schedules.run import UnknownLengthError
+from lightning_lr.schedules.span import Span
 from lightning_lr.tuning.ladder import Limits
 from lightning_lr.tuning.run_info import RunInfo
 

@@ -29,7 +29,7 @@ def find_peak(
     datamodule: LightningDataModule | None = None,
     *,
     monitor: str | None = None,
-    mode: Mode = "min",
+    mode: Mode | None = None,
     cost: Length = "25%",
     apply: bool = True,
 ) -> PeakSearch:
@@ -46,8 +46,8 @@ def find_peak(
         val_dataloaders: As for `fit`. A trial ends with a validation, on a part of a large set.
         datamodule: As for `fit`.
         monitor: The logged metric that scores a trial. By default that of the plateau rule, else of `EarlyStopping`
-            or `ModelCheckpoint`, each with its own mode. Else the validation loss, else the training loss.
-        mode: "min" or "max": the direction in which `monitor` is better.
+            or `ModelCheckpoint`. Else the validation loss, else the training loss.
+        mode: "min" or "max": the direction in which `monitor` is better. By default it follows from the metric.
         cost: The limit on all the work: a share of the run, steps, epochs, an amount in the unit of the rule's
             budget, or "auto" as for `AutoPeak`. A validation batch counts as a training batch.
         apply: Whether the next `trainer.fit` of this model uses the peak.
@@ -71,8 +71,7 @@ def find_peak(
         >>> rule.events[0]["peak"] == search.peak
         True
     """
-    mode = checks.choice("mode", mode, Mode)
-    options = AutoPeak(monitor, None if (monitor, mode) == (None, "min") else mode, cost)
+    options = AutoPeak(monitor, mode, cost)
     checks.flag("apply", apply)
     if not is_a(trainer, Trainer) or not is_a(internals.uncompiled(model), LightningModule):
         raise TypeError("find_peak takes the Trainer, then the model: find_peak(trainer, model, train, val).")

@@ -6,12 +6,11 @@ from collections.abc import Callable
 from statistics import median
 
 from lightning.pytorch import Callback
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 
+from lightning_lr.control.direction import doubt_of, infer_direction
 from lightning_lr.control.plateau import Plateau
 from lightning_lr.schedules import checks
-from lightning_lr.trainer.adapters import other_callbacks
-from lightning_lr.trainer.plateau import plateau_checks
+from lightning_lr.trainer.plateau.plateau_checks import watched_metrics
 from lightning_lr.tuning.search import Result
 from lightning_lr.tuning.trial import Outcome
 
@@ -23,45 +22,42 @@ _VALIDATION_LOSS = re.compile(
 )
 
 
-def watched_metrics(plateau: Plateau | None, callbacks: list[Callback]) -> dict[str, str]:
-    """Return the metrics that the run itself is judged by, with their modes. The most telling one comes first."""
-    stoppers = [each for each in callbacks if other_callbacks.is_a(each, EarlyStopping)]
-    savers = [e for e in callbacks if other_callbacks.is_a(e, ModelCheckpoint) and other_callbacks.is_ranked(e)]
-    watched: dict[str, str] = {}
-    for each in [*filter(None, [plateau]), *stoppers, *savers]:
-        watched.setdefault(str(each.monitor), each.mode)  # type: ignore[attr-defined]
-    return watched
-
-
 class Scoring:
     """Scores trials by one metric. Unless the user has named it, the first finished trial shows which are logged."""
 
     def __init__(
-        self, monitor: str | None, mode: str | None, watched: dict[str, str], warn: Callable[[str], object]
+        self,
+        monitor: str | None,
+        mode: str | None,
+        plateau: Plateau | None,
+        callbacks: list[Callback],
+        warn: Callable[[str], object],
     ) -> None:
-        self.monitor, self._mode, self._watched, self._warn = monitor, mode, watched, warn
-        self._has_checked_mode = False
-        if monitor is not None:
-            self._check_mode(None)
-
-    @property
-    def mode(self) -> str:
-        return self._mode or "min"
+        self.monitor = monitor
+        self.mode = mode or "min"
+        self._given_mode = mode
+        self._plateau = plateau
+        self._watched = watched_metrics(callbacks)
+        self._warn = warn
+        self._has_warned = False
+        self._find_mode(None)
 
     @property
     def needs_validation(self) -> bool:
         return self.monitor != TRAINING_LOSS
 
-    def _check_mode(self, declared: bool | None) -> None:
-        """Find the mode if none was given, and warn of one that goes against the metric."""
-        if self.monitor in (None, TRAINING_LOSS) or self._has_checked_mode:
+    def _find_mode(self, declared: bool | None) -> None:
+        """Take the mode that was given, here or to the plateau rule, or else the metric's own."""
+        if self.monitor is None or self.monitor == TRAINING_LOSS:
             return
-        higher = plateau_checks.direction(str(self.monitor), declared)[0]
-        self._mode = self._mode or self._watched.get(str(self.monitor))
-        if self._mode is not None:
-            self._has_checked_mode = plateau_checks.warn_of_mode(str(self.monitor), self._mode, declared, self._warn)
-        elif declared is not None or higher:
-            self._mode = "max" if higher else "min"
+        given = self._given_mode
+        if given is None and self._plateau is not None and self._plateau.monitor == self.monitor:
+            given = self._plateau.mode
+        direction = infer_direction(self.monitor, declared, self._watched.get(self.monitor, ()))
+        self.mode = given or (direction.mode if direction else "min")
+        if not self._has_warned and (doubt := doubt_of(self.monitor, self.mode, direction)):
+            self._has_warned = True
+            self._warn(doubt)
 
     def score(self, outcome: Outcome) -> float | None:
         """Return the score of a trial, or None if it blew up."""
@@ -69,10 +65,9 @@ class Scoring:
             return None
         if self.monitor is None:
             usual = (key for key in sorted(outcome.metrics, key=len) if _VALIDATION_LOSS.fullmatch(key))
-            self.monitor = next((key for key in self._watched if key in outcome.metrics), next(usual, TRAINING_LOSS))
-            self._mode = self._watched.get(self.monitor, "min")
-        self._check_mode(outcome.higher_is_better.get(self.monitor))
-        self._has_checked_mode = True
+            watched = [self._plateau.monitor, *self._watched] if self._plateau else list(self._watched)
+            self.monitor = next((key for key in watched if key in outcome.metrics), next(usual, TRAINING_LOSS))
+        self._find_mode(outcome.higher_is_better.get(self.monitor))
         score = outcome.final_loss if self.monitor == TRAINING_LOSS else outcome.metrics.get(self.monitor)
         if score is None:
             why = f"{self.monitor!r} was not logged.{checks.suggestion(self.monitor, outcome.metrics)}"

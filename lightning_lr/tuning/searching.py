@@ -17,7 +17,7 @@ from lightning_lr.trainer.messages import Warner, say
 from lightning_lr.tuning import cost, verdict
 from lightning_lr.tuning.ladder import Ladder, Limits, Rung
 from lightning_lr.tuning.run_info import RunInfo, run_info
-from lightning_lr.tuning.scoring import Scoring, watched_metrics
+from lightning_lr.tuning.scoring import Scoring
 from lightning_lr.tuning.search import Result
 from lightning_lr.tuning.trial import Outcome, run_trial
 from lightning_lr.tuning.trial_runner import TrialRunner
@@ -61,8 +61,7 @@ class _Search:
                 f"EarlyStopping may end the run long before its limit of {run.steps:,} steps. The search will cost up "
                 f"to {self.planned:,} steps, which may be more than the run. To choose, give cost= in steps."
             )
-        watched = watched_metrics(run.plateau, run.callbacks)
-        self._scoring = Scoring(options.monitor, options.mode, watched, self._warn_now)
+        self._scoring = Scoring(options.monitor, options.mode, run.plateau, run.callbacks, self._warn_now)
         self._trials: list[Trial] = []
         self._spent: float = run.cost
         self._first_loss: float | None = None

@@ -78,7 +78,8 @@ class _Squeezer(Driver):
         for rule, consumption in zip(self._rules, self._run_info.consumption, strict=True):
             engine, run = rule.engine, rule.controller.plan.run
             epoch = run.epoch_at(step) if run.epoch_sizes else step * (run.total_epochs or 0) / self._run_steps
-            engine.controller.advance(Progress(step, int(epoch), step, step * consumption))
+            epoch_start = int(run.step_at(int(epoch))) if run.epoch_sizes else step
+            engine.controller.advance(Progress(step, int(epoch), epoch_start, step * consumption))
             if engine.binding.has_new_groups():
                 engine.join_new_groups()
             engine.write()

@@ -15,8 +15,6 @@ from lightning_lr.compat.fairseq import ReduceLROnPlateauLRSchedule, ReduceLROnP
 from tests.frozen import cases
 from tests.harness import Stock, Toy, checkpoint_at, close, current, fit, plain_optimizer, rates, reference, used
 
-pytestmark = pytest.mark.filterwarnings("ignore:lightning_lr. The r(un ends|ate w)")
-
 
 def reloaded(scheduler, factory, peaks):
     file = io.BytesIO()
@@ -38,8 +36,10 @@ def check(module, case, move=lambda scheduler, tick: scheduler.step(), **options
         move(hopping, tick + 1)
 
     options |= {"max_steps": len(case["values"]), "val": None}
-    path = checkpoint_at(2, ScheduleCallback(factory), model=Toy(peaks), **options)
-    optimizer = fit(ScheduleCallback(factory), model=Toy(peaks), ckpt=path, **options).optimizers[0]
+    # Some of the recordings go on at 0, which only "keep" allows.
+    rule = partial(ScheduleCallback, factory, interval=None if module is timm else "step", on_change="keep")
+    path = checkpoint_at(2, rule(), model=Toy(peaks), **options)
+    optimizer = fit(rule(), model=Toy(peaks), ckpt=path, **options).optimizers[0]
     for group in range(len(peaks)):
         assert used(optimizer, group) == close([values[group] for values in case["values"][2:]])
     return steady

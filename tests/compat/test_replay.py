@@ -137,6 +137,7 @@ def test_a_late_step_is_reached_once_in_flat_memory():
 
     calls = [0]
     plan = preview(trainer_with(ScheduleCallback(Counting), max_steps=10**6), Toy(), loader(4))
+    calls[0] = 0
     tracemalloc.start()
     assert [plan.at(step)["lr"] for step in (9_999, 9_998, 10_000)] == [1 / 10_000, 1 / 9_999, 1 / 10_001]
     _, most = tracemalloc.get_traced_memory()

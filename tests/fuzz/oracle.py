@@ -23,12 +23,20 @@ def ticks(length, by_epoch, total, sizes):
     return math.floor(exact + Fraction(1, 2))
 
 
-def share(rule, tick, total, sizes):
-    by_epoch = rule["interval"] == "epoch"
-    warmup = ticks(rule["warmup"], by_epoch, total, sizes)
+def warmup_of(rule, total, sizes):
+    """By epoch, a warmup from 0 that would round to nothing keeps its exact length."""
+    (number, unit), by_epoch = rule["warmup"], rule["interval"] == "epoch"
+    exact = Fraction(number * total, 100) if by_epoch and unit == "%" and not rule["start"] else 0
+    return ticks(rule["warmup"], by_epoch, total, sizes) or exact
+
+
+def share(rule, tick, total, sizes, step):
+    by_epoch, warmup, start = rule["interval"] == "epoch", warmup_of(rule, total, sizes), rule["start"]
+    if by_epoch and not start and tick < warmup:  # It rises step by step.
+        tick = min(epochs_at(step, sizes), warmup)
     if tick < warmup:
-        return 0.25 + 0.75 * tick / warmup
-    gone = (tick - warmup) / max(total - warmup, 1)
+        return start + (1 - start) * tick / warmup
+    gone = (tick - warmup) / (total - warmup if total > warmup else 1)
     epochs_gone = tick - warmup if by_epoch else epochs_at(tick, sizes) - epochs_at(warmup, sizes)
     return {
         "Constant": 1,
@@ -47,13 +55,13 @@ def expected_rates(rule, trace, sizes, planned_epochs=None):
     """
     by_epoch, epochs = rule["interval"] == "epoch", [entry[1] for entry in trace if entry[0] == "update"]
     total = (planned_epochs or epochs[-1] + 1) if by_epoch else len(epochs)
-    warmup = ticks(rule["warmup"], by_epoch, total, sizes)
+    warmup = warmup_of(rule, total, sizes)
     rates, best, bad, scale, held_scale, epoch = [], math.inf, 0, 1.0, 1.0, -1
     for kind, *details in trace:
         if kind == "update":
             if details[0] != epoch or not by_epoch:
                 epoch, held_scale = details[0], scale
-            rates.append(held_scale * share(rule, epoch if by_epoch else len(rates), total, sizes))
+            rates.append(held_scale * share(rule, epoch if by_epoch else len(rates), total, sizes, len(rates)))
         elif rule["patience"] is not None:
             (value,) = details
             # A reading counts once an update beyond the warmup has been made.

@@ -29,8 +29,7 @@ SAVING_HOOKS = [name for name in HOOKS if name not in ("on_train_start", "on_tra
 if LIGHTNING.release < (2, 5):  # It may drop the batch within which it saved.
     SAVING_HOOKS = [name for name in SAVING_HOOKS if name.startswith("on_validation") or name.endswith("_end")]
 # None of these excuses a rate.
-EXPECTED = ("differed from its plan", "The cooldown is cut to", "does not fit before", "The checkpoint ends a cooldown")
-EXPECTED += ("has spent its budget", "never got a reading", "ended before its cooldown did")
+EXPECTED = ("The cooldown is cut to", "never got a reading")
 
 
 def draw(seed):
@@ -76,6 +75,7 @@ def draw(seed):
         "bad_batches": {step for _, step, _ in moments(0, 1, 3)},
         "ranked": maybe(),
         "averaged": maybe() and AVERAGING is not None,
+        "monitor": choose(["val_loss", "val_acc"]),
     }
 
 
@@ -91,6 +91,10 @@ class Model(Toy):
         return super().training_step(batch, batch_idx) * (
             math.nan if self.global_step in self.case["bad_batches"] else 1
         )
+
+    def validation_step(self, batch, batch_idx):
+        super().validation_step(batch, batch_idx)
+        self.log("val_acc", -self.metric(self), batch_size=1)
 
     def on_before_optimizer_step(self, optimizer):
         spoiled = self.global_step in self.case["spoiled"]
@@ -112,11 +116,11 @@ def callback_for(case, index, restart):
     return lr.ScheduleCallback(
         lr.Linear(warmup=feature_oracle.RESTART_WARMUP) if restart else getattr(lr, rule["curve"])(**warmup),
         groups=[index],
-        plateau=None if rule["patience"] is None else lr.Plateau(**plateau),
+        plateau=None if rule["patience"] is None else lr.Plateau(case["monitor"], **plateau),
         cooldown=lr.Cooldown(f"{case['cooldown']} {'samples' if case['budget'] else 'steps'}", shape="linear"),
         budget=f"{case['total']} samples" if case["budget"] else None,
         scale_file=f"files/{index}",
-        on_change="restart" if restart else "follow",
+        on_change="restart" if restart else None,
     )
 
 
@@ -152,8 +156,7 @@ class Run:
             warnings.simplefilter("always")
             fit(in_every_hook(self.observe), *callbacks, model=model, batches=None, val=1, **options)
         self.rates = model.rates
-        expected = (*EXPECTED, "on_change='restart'") if restart else EXPECTED
-        assert [warning for warning in told(caught) if not any(words in warning for words in expected)] == []
+        assert [warning for warning in told(caught) if not any(words in warning for words in EXPECTED)] == []
 
     def observe(self, hook, trainer, module, args):
         weights = [weight.tolist() for weight in module.weights]

@@ -17,7 +17,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import lightning_lr as lr
 from tests.fuzz import oracle
-from tests.harness import LIGHTNING, Stream, Toy, close, fit, loader, told, used
+from tests.harness import LIGHTNING, Stream, Toy, close, fit, loader, printed, told, used
 
 pytestmark = pytest.mark.slow
 
@@ -46,7 +46,7 @@ def draw(seed):
     validation = choose([{}, {}, None, {"val_check_interval": choose([1, 2])}, {"check_val_every_n_epoch": 2}])
     if validation is None:
         rule["patience"] = None
-    return {
+    case = {
         "data": data,
         "sizes": [choose([2, 3, 5, 8]) if data == "changing" else size for _ in range(20)],
         "accumulation": choose([{0: 1}, {0: 1}, {0: 2}, {0: 3}, {0: 1, 1: 2}, {0: 2, 2: 1}]),
@@ -56,6 +56,8 @@ def draw(seed):
         "metrics": [choose([1.0, 1.0, 0.5, 0.25, 2.0]) for _ in range(200)],
         "save": (choose(SAVING_HOOKS), choose(range(100)), choose(["first", "after", "last"])),
     }
+    rule["start"] = choose([0.25, 0]) if data in FORESEEABLE else 0.25
+    return case
 
 
 class Model(Toy):
@@ -77,7 +79,7 @@ class Model(Toy):
 
 def callback_for(rule):
     number, unit = rule["warmup"]
-    warmup = {"warmup": f"{number}{unit}", "start_factor": 0.25} if number else {}
+    warmup = {"warmup": f"{number}{unit}", "start_factor": rule["start"]} if number else {}
     own = {"Exponential": {"gamma": 0.9}, "Step": {"gamma": 0.5, "every": "1ep"}}.get(rule["curve"], {})
     plateau = None if rule["patience"] is None else lr.Plateau(factor=0.5, patience=rule["patience"])
     return lr.ScheduleCallback(getattr(lr, rule["curve"])(**own, **warmup), interval=rule["interval"], plateau=plateau)
@@ -111,7 +113,7 @@ class Run:
         options["limit_train_batches"] = {"limited": case["sizes"][0], "short stream": 8}.get(case["data"])
         options["reload_dataloaders_every_n_epochs"] = int(case["data"] == "changing")
         torch.manual_seed(0)
-        with warnings.catch_warnings(record=True) as caught:
+        with warnings.catch_warnings(record=True) as caught, printed() as self.lines:
             warnings.simplefilter("always")
             trainer = fit(*callbacks, observer, model=Model(case), batches=None, val=None, ckpt=ckpt, **options)
         self.warnings, self.rates = told(caught), used(trainer.optimizers[0])
@@ -129,7 +131,7 @@ class Run:
         return hook
 
     def told(self, *words):
-        return any(word in warning for warning in self.warnings for word in words)
+        return any(word in warning for warning in self.warnings + self.lines for word in words)
 
 
 def updates_per_epoch(case, trace):

@@ -107,10 +107,10 @@ class Layered(LightningModule):
         return SGD(param_groups(self, 0.1, layer_decay=0.1))
 
 
-def test_an_end_value_above_a_peak_warns():
-    with pytest.warns(UserWarning, match="end_value=0.005 lies above the peak of lr/block_0"):
-        trainer = fit(ScheduleCallback(Cosine(end_value=0.005)), model=Layered(), val=None, max_steps=2)
-    assert used(trainer.optimizers[0], 2) == pytest.approx([0.001, 0.003])
+def test_an_end_value_above_a_peak_does_not_lift_it(said):
+    trainer = fit(ScheduleCallback(Cosine(end_value=0.005)), model=Layered(), val=None, max_steps=2)
+    assert "0.005 lies above the peak of lr/block_0" in said[1]
+    assert used(trainer.optimizers[0], 2) == pytest.approx([0.001, 0.001])
 
 
 def test_parameters_that_zero_3_has_emptied():

@@ -113,6 +113,30 @@ def on_one_rank():
         fit(plan(), Reporter(f"{name}_alone"), model=Sharded(), strategy=strategy, **options)
 
 
+class Thawing(Toy):
+    """Its last weight is unfrozen at step 2, and has a gradient of 1 on one rank and of 3 on the other."""
+
+    def __init__(self):
+        super().__init__()
+        self.weights[2].requires_grad_(False)
+
+    def training_step(self, batch, batch_idx):
+        if self.global_step == 2:
+            self.weights[2].requires_grad_(True)
+        return sum(weight.sum() for weight in self.weights) * (1 + 2 * self.global_rank)
+
+    def configure_optimizers(self):
+        return SGD(param_groups(self, 1.0))
+
+
+def late_gradients():
+    options = {"strategy": "ddp", "devices": 2, "batches": 16, "max_steps": 4, "accumulate_grad_batches": 2}
+    for name, resume in (("thawed", None), ("thawed_resumed", "thawing/step=3.ckpt")):
+        model = Thawing()
+        fit(ScheduleCallback(), every_step("thawing"), model=model, ckpt=resume, **options)
+        report(name, model.global_rank, model.weights[2].tolist())
+
+
 def count_collectives():
     calls, steps = [], []
 
@@ -241,6 +265,7 @@ def ddp():
     except ValueError as error:
         report("error", model.global_rank, str(error))
     cooldowns()
+    late_gradients()
     unequal_ranks()
     budgets()
     steering()

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import lightning_lr as lr
 from lightning_lr.schedules.base import plain_run, resolve
-from lightning_lr.schedules.run import Span
+from lightning_lr.schedules.span import Span
 from tests.harness import current, plain_optimizer
 
 pytestmark = pytest.mark.slow

@@ -171,12 +171,7 @@ def test_a_function_need_not_work_beyond_the_last_step():
     [
         ({"schedule": Cosine(warmup=100)}, "warmup .100 steps. lies beyond"),
         ({"schedule": MultiStep([4, 12])}, "milestone 12 lies beyond"),
-        ({"schedule": Linear(length=4)}, "0 for the whole of epoch 1"),
-        ({"schedule": Cosine(warmup=1), "interval": "epoch"}, "0 for the whole of epoch 0"),
-        ({"schedule": Function(lambda step, total: float(step // 4 != 1))}, "was 0 for the whole of epoch 1"),
-        ({"schedule": Linear(), "total_steps": 100}, "ends at step 12.*planned for 100"),
-        ({"schedule": Linear(length=100)}, "ends at step 12.*planned for 100"),
-        ({"schedule": Linear(start_factor=0.1, end_factor=1)}, "no warmup"),
+        ({"schedule": MultiStep([20, 30], warmup=15), "plateau": Plateau()}, "warmup .15 steps. lies beyond"),
         ({"schedule": Constant(warmup=12), "plateau": Plateau()}, "never got a reading"),
     ],
 )
@@ -186,10 +181,12 @@ def test_doubts_warn_once_and_the_run_goes_on(options, message):
     assert sum("lightning_lr" in str(warning.message) for warning in caught) == 1
 
 
-def test_stopping_early_warns_only_if_the_curve_is_cut_short():
-    assert len(rates(ScheduleCallback(Constant(warmup=2)), at_step(4, stop), max_epochs=5)) == 4
-    with pytest.warns(UserWarning, match="ends at step 4"):
-        fit(ScheduleCallback(Cosine()), at_step(4, stop), max_epochs=5)
+@pytest.mark.parametrize("options", [{"schedule": Linear(), "total_steps": 100}, {"schedule": Linear(length=100)}])
+def test_a_run_that_ends_long_before_its_curve_says_so_unless_it_was_stopped(options, said):
+    fit(ScheduleCallback(**options), at_step(4, stop), max_epochs=3)
+    assert len(said) == 1
+    fit(ScheduleCallback(**options), max_epochs=3)
+    assert "ends at step 12, but the schedule was planned for 100" in said[-1]
 
 
 def test_fast_dev_run_is_silent():

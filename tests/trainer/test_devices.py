@@ -75,6 +75,10 @@ def test_stock_lightnings_ranks_drift_apart(ranks):
     assert drifted == [[1, 1, 1, 1], [1, 1, 0.5, 0.25]]
 
 
+def test_a_layer_that_is_unfrozen_later_gets_the_mean_gradient(ranks):
+    assert ranks("thawed") == ranks("thawed_resumed") == [-4, -4]
+
+
 def test_an_error_reaches_every_rank(ranks):
     assert "'absent', which was not logged" in ranks("error")
 

@@ -15,7 +15,7 @@ from lightning_lr.control.adjustments import (
     smoothing,
 )
 from lightning_lr.control.adjustments.base import Adjustment, Carry, Factor, Turn, Values
-from lightning_lr.control.plan import Baseline
+from lightning_lr.control.baseline import Baseline
 from lightning_lr.control.progress import Progress
 
 ORDER: tuple[type[Adjustment], ...] = (

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from enum import Enum, auto
 from typing import ClassVar
 
-from lightning_lr.control.plan import Baseline
+from lightning_lr.control.baseline import Baseline
 from lightning_lr.control.progress import Progress
 
 Values = Callable[[Progress, float], list[float]]

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from lightning_lr.control.adjustments.base import Adjustment, Carry, Values
-from lightning_lr.control.plan import Baseline, Place
+from lightning_lr.control.baseline import Baseline
+from lightning_lr.control.plan import Place
 from lightning_lr.control.progress import Progress
 
 
@@ -22,6 +23,6 @@ class GroupWarmups(Adjustment):
         return {place: max(tick - start, 0) / length for place, (start, length) in spans if tick < start + length}
 
     def values(self, earlier: Values, baseline: Baseline, progress: Progress, factor: float) -> list[float]:
-        shares = self.shares(progress.tick(baseline.interval))
+        shares = self.shares(baseline.exact_tick(progress))
         values = earlier(progress, factor)
         return [value * shares.get(place, 1.0) for place, value in zip(baseline.places, values, strict=True)]

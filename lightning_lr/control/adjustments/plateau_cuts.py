@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from lightning_lr.control.adjustments.base import Adjustment, Carry, Values
-from lightning_lr.control.plan import Baseline
+from lightning_lr.control.baseline import Baseline
 from lightning_lr.control.progress import Progress
 
 

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from lightning_lr.control.adjustments.base import Adjustment, Carry, Values
-from lightning_lr.control.plan import Baseline, Place
+from lightning_lr.control.baseline import Baseline
+from lightning_lr.control.plan import Place
 from lightning_lr.control.progress import Progress
 
 

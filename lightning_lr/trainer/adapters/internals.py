@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 import lightning
@@ -77,6 +78,7 @@ OF_OTHER_LIBRARIES = {
     "_iterator": "torch.utils.data.dataloader",
     "_option_string_actions": "argparse",
     "_orig_mod": "torch._dynamo.eval_frame",
+    "_parse_loop_limits": "lightning.pytorch.loops.utilities",
     "_reduce_lr": "torch.optim.lr_scheduler",
     "_step_supports_amp_scaling": "torch.amp.grad_scaler",
     "_torchdynamo_orig_callable": "torch._dynamo.eval_frame",
@@ -104,9 +106,11 @@ def probe(*parts: object) -> None:
 
 
 def listen_to_logging(
-    trainer: Trainer, before_read: Callable[[], None], on_batch_logged: Callable[[int, dict[str, Any]], None]
+    trainer: Trainer,
+    before_read: Callable[[], None],
+    around_logging: Callable[[dict[str, Any]], AbstractContextManager[None]],
 ) -> None:
-    """Call back before `callback_metrics` is read, and when a batch is logged. Lightning has no hook for either."""
+    """Call back before `callback_metrics` is read, and around each logging. Lightning has no hook for either."""
     stop_listening(trainer)
     base: Any = type(trainer._logger_connector)
 
@@ -119,14 +123,28 @@ def listen_to_logging(
             return super().callback_metrics
 
         def log_metrics(self, metrics: dict[str, Any], step: int | None = None) -> None:
-            if trainer.training and self._first_loop_iter is not None and trainer.loggers:
-                on_batch_logged(int(metrics.get("step", trainer.fit_loop.epoch_loop._batches_that_stepped)), metrics)
-            super().log_metrics(metrics, step)
+            with around_logging(metrics):
+                super().log_metrics(metrics, step)
 
         def __reduce__(self) -> tuple[Any, ...]:
             return base, (trainer,), vars(self)
 
     trainer._logger_connector.__class__ = Listening
+
+
+def is_logging_a_batch(trainer: Trainer) -> bool:
+    return trainer._logger_connector._first_loop_iter is not None
+
+
+def logged_step(trainer: Trainer) -> int:
+    """Return the step at which Lightning logs now, unless the module logs a `step` of its own."""
+    return trainer.fit_loop.epoch_loop._batches_that_stepped
+
+
+def logged_by_training(trainer: Trainer) -> dict[str, bool]:
+    """Return the keys that training sends to the loggers, and of each whether it does so by epoch."""
+    results = trainer.fit_loop.epoch_loop._results.values()
+    return {each.meta.name: each.meta.on_epoch for each in results if each.meta.logger is not False}
 
 
 def stop_listening(trainer: Trainer) -> None:

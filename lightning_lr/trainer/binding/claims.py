@@ -1,5 +1,7 @@
 """Decides which rule owns which values. The flags win over the module's own rule, and no value has two owners."""
 
+import re
+from difflib import SequenceMatcher
 from functools import partial
 from typing import NamedTuple
 
@@ -11,6 +13,8 @@ from lightning_lr.trainer.binding import stock_schedulers
 from lightning_lr.trainer.messages import say
 from lightning_lr.trainer.options import RuleSpec, specs_in
 from lightning_lr.trainer.rule import Rule
+
+_ALIKE = 0.75  # "haed" and "head" are just that alike, and "encoder" and "decoder" are not.
 
 
 class Claim(NamedTuple):
@@ -37,7 +41,35 @@ def grant(trainer: Trainer) -> list[Claim]:
         claims.append(Claim(callback, rule, key, binding))
         refuse_overlap(claims)
         _check(trainer, rule, binding)
+    for claim in claims:
+        _refuse_misspelt_group(claim, claims)
     return claims
+
+
+def _refuse_misspelt_group(claim: Claim, claims: list[Claim]) -> None:
+    """Refuse to wait for a group whose name is nearly that of one which no rule sets."""
+    binding = claim.binding
+    owned = {s.place for c in claims if c.rule.hyperparameter == binding.hyperparameter for s in c.binding.slots}
+    unowned = [
+        str(group["name"])
+        for number in binding.chosen
+        for index, group in enumerate(binding.optimizers[number].param_groups)
+        if "name" in group and (number, index) not in owned
+    ]
+    for wanted in map(str, binding.missing()):
+        if meant := next((name for name in unowned if _is_misspelling(wanted, name)), None):
+            raise ValueError(
+                f"groups= names {wanted!r}, which no group has, and no rule sets the group {meant!r}. Did you mean "
+                f"that? If {wanted!r} is added later, add ScheduleCallback(groups={meant!r}) too."
+            )
+
+
+def _is_misspelling(typed: str, name: str) -> bool:
+    """Say whether two names differ by a slip. Those that differ in a number, as blocks do, are meant to."""
+    typed, name = typed.strip().lower(), name.lower()
+    if re.findall(r"\d+", typed) != re.findall(r"\d+", name) or abs(len(typed) - len(name)) > 1:
+        return False
+    return SequenceMatcher(None, typed, name).ratio() >= _ALIKE
 
 
 def _drop_stale_helpers(trainer: Trainer) -> None:

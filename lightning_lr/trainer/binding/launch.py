@@ -5,10 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import BaseFinetuning
 from torch.optim import Optimizer
 
 from lightning_lr.control.plan import Place
-from lightning_lr.trainer.adapters import internals
+from lightning_lr.trainer.adapters import internals, other_callbacks
 from lightning_lr.trainer.binding import claims
 from lightning_lr.trainer.messages import Warner, say
 from lightning_lr.trainer.options import specs_in
@@ -45,9 +46,19 @@ class Launch:
         if self._trainer.ckpt_path is None:  # The user's own call.
             return
         if not self.optimizers_loaded:
+            self._undo_restored_groups()
             self._read_again()
         self.optimizers_loaded = True
         self._before_load(optimizer)
+
+    def _undo_restored_groups(self) -> None:
+        """Give the groups their launched values back. At a resume, `BaseFinetuning` has put scheduled ones there."""
+        if other_callbacks.find(self._trainer, BaseFinetuning) is None:
+            return
+        for (number, index), launched in self.groups.items():
+            groups = self.optimizers[number].param_groups
+            if index < len(groups) and groups[index]["params"] is not launched["params"]:
+                groups[index] = launched | {"params": groups[index]["params"]}
 
     def remove_hooks(self) -> None:
         while self._hooks:

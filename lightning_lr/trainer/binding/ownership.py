@@ -1,6 +1,7 @@
 """Finds the groups that a saved rule owned and no rule owns now. A checkpoint would leave them at a scheduled value."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from lightning_lr.control.plan import Place
@@ -9,7 +10,6 @@ from lightning_lr.control.state import SavedRule
 from lightning_lr.optim.slots import Slot, held
 from lightning_lr.trainer import checkpoint
 from lightning_lr.trainer.binding.launch import Launch
-from lightning_lr.trainer.messages import Warner
 
 
 class GivenUp(NamedTuple):
@@ -48,7 +48,7 @@ def _slot_at(launch: Launch, place: Place, hyperparameter: str) -> Slot | None:
         return None
 
 
-def hand_back(groups: list[GivenUp], continued: list[SavedRule | None], warn: Warner) -> None:
+def hand_back(groups: list[GivenUp], continued: list[SavedRule | None], warn: Callable[[str], None]) -> None:
     """Put these groups back to their launched values. Warn of those that no continued rule has told of."""
     for group in groups:
         if group.slot.tensor is None:

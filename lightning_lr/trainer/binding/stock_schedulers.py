@@ -1,15 +1,12 @@
 """Deals with a scheduler that the module returns, or that a checkpoint was saved with."""
 
-import contextlib
 import math
-import warnings
 from functools import partial
 from typing import Any
 
 from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import CyclicLR, LRScheduler
 
 from lightning_lr.control.adjustments.plateau_cuts import PlateauCuts
 from lightning_lr.control.fields import Fields
@@ -17,12 +14,10 @@ from lightning_lr.control.history import Event
 from lightning_lr.control.plateau import Readings
 from lightning_lr.optim.engine import Engine
 from lightning_lr.optim.scheduler import ScheduledLR
-from lightning_lr.optim.slots import Slot
 from lightning_lr.trainer.adapters import other_callbacks
-from lightning_lr.trainer.messages import Warner, say
+from lightning_lr.trainer.binding import dropped_peaks
+from lightning_lr.trainer.messages import say
 from lightning_lr.trainer.rule import Rule
-
-_STEPS_TRIED = 20_000
 
 
 def refuse_or_replace(trainer: Trainer, optimizers: list[Optimizer], rule: Rule) -> None:
@@ -48,54 +43,25 @@ def refuse_or_replace(trainer: Trainer, optimizers: list[Optimizer], rule: Rule)
                 "configure_optimizers."
             )
         state = scheduler.state_dict()
-        top = _highest_rate(scheduler, trainer.max_steps) if rule.peak is None else None
-        peak = max(_restore_peaks(scheduler))
+        peaks = dropped_peaks.peaks_of(scheduler, _steps_in_run(trainer, config), rule)
+        _restore_peaks(scheduler.optimizer, peaks)
         _disable(scheduler, state)
-        if top is not None and not peak / 2 <= top <= 1.01 * peak:
-            Warner(trainer)(
-                f"The dropped {type(scheduler).__name__} would have reached a rate of {top:.4g}, but the peak is now "
-                f"the optimizer's own {peak:.4g}. To train at its rate, pass peak={top:.4g}."
-            )
-        say(f"The module's {type(scheduler).__name__} is dropped. The optimizer's peak is {peak:.4g}.")
+        say(f"The module's {type(scheduler).__name__} is dropped. The optimizer's peak is {max(peaks):.4g}.")
 
 
-def _highest_rate(scheduler: Any, max_steps: int) -> float | None:
-    """Step a scheduler that is about to be dropped, to find its highest rate. Return None if that stays unknown."""
-    groups = scheduler.optimizer.param_groups
-    if not isinstance(scheduler, LRScheduler) or isinstance(scheduler, ScheduledLR):
-        return None
-    attributes, settings, rates = dict(vars(scheduler)), [dict(group) for group in groups], []
-    with contextlib.suppress(Exception), warnings.catch_warnings():  # It may need a metric, or have an end.
-        warnings.simplefilter("ignore")
-        top = 0.0
-        for _ in range(_STEPS_TRIED):
-            rates.append(max(float(group["lr"]) for group in groups))
-            if rates[-1] < (top := max(top, rates[-1])) / 2:
-                break
-            scheduler.step()
-    vars(scheduler).update(attributes)
-    for group, launched in zip(groups, settings, strict=True):
-        group.update(launched)
-    if len(rates) < 2 or not any(rates):
-        return None
-    if rates[-1] <= rates[-2]:
-        return max(rates)
-    # It is still rising, so its top is unknown. What it reaches within the run counts only if that is above its base.
-    top = max(rates[: max_steps or 1])
-    return top if top > max(float(group.get("initial_lr", 0)) for group in groups) else None
+def _steps_in_run(trainer: Trainer, config: Any) -> int | None:
+    """Return how often Lightning would step a scheduler, if its limits alone tell that."""
+    limit = trainer.max_epochs if config.interval == "epoch" else trainer.max_steps
+    return None if limit is None or not 0 < limit < math.inf else int(limit)
 
 
-def _restore_peaks(scheduler: Any) -> list[float]:
-    """Put every group back to its peak. A group that no rule owns would stay at the start of the dropped warmup."""
-    optimizer, peaks = scheduler.optimizer, []
-    for index, group in enumerate(optimizer.param_groups):
-        if isinstance(scheduler, CyclicLR):
-            group["initial_lr"] = scheduler.max_lrs[index]
-        peaks.append(Slot(optimizer, (0, index), "lr").peak)
-        group["lr"] = group["lr"].fill_(peaks[-1]) if isinstance(group["lr"], Tensor) else peaks[-1]
+def _restore_peaks(optimizer: Optimizer, peaks: list[float]) -> None:
+    """Put every group to its peak. A group that no rule owns would stay at the start of the dropped warmup."""
+    for group, peak in zip(optimizer.param_groups, peaks, strict=True):
+        group["lr"] = group["lr"].fill_(peak) if isinstance(group["lr"], Tensor) else peak
+        group.update({key: peak for key in ("initial_lr", "max_lr") if key in group})
         if "max_momentum" in group:
             group.update({key: optimizer.defaults[key] for key in ("momentum", "betas") if key in optimizer.defaults})
-    return peaks
 
 
 def _disable(scheduler: Any, state: dict[str, Any]) -> None:
@@ -130,9 +96,9 @@ def take_over_plateau(engine: Engine, saved_schedulers: list[Any]) -> Event | No
     controller.adjust(PlateauCuts(scale))
     readings = Readings(num_cuts=round(math.log(scale, controller.plan.plateau.factor)))
     best, fields = float(stock["best"]), Fields(stock, "lr_schedulers")
-    if math.isfinite(best) and stock.get("mode") == controller.plan.plateau.mode:
+    if math.isfinite(best) and controller.plan.plateau.mode in (None, stock.get("mode")):
         bad, resting = (fields.count(key) if key in fields else 0 for key in ("num_bad_epochs", "cooldown_counter"))
-        readings = Readings(best, bad, resting, count=1, num_cuts=readings.num_cuts)
+        readings = Readings(best, bad, resting, count=1, num_cuts=readings.num_cuts, mode=stock.get("mode", "min"))
     controller.set_readings(readings)
     details = {"best": readings.best, "waited": readings.num_bad_readings}
     return controller.record("plateau_taken_over", value=controller.values()[highest], **details)

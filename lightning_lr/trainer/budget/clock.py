@@ -8,9 +8,11 @@ from lightning.pytorch.callbacks import Timer
 
 from lightning_lr.control.budget import Budget
 from lightning_lr.control.controller import Controller
+from lightning_lr.control.foresight import MOST_IDLE
 from lightning_lr.control.progress import Progress
-from lightning_lr.schedules.base import needs
+from lightning_lr.schedules.base import needs, resolve
 from lightning_lr.schedules.run import Run
+from lightning_lr.schedules.span import Span
 from lightning_lr.trainer.adapters import other_callbacks
 from lightning_lr.trainer.budget.meter import Meter
 from lightning_lr.trainer.checkpoint import Saved
@@ -21,9 +23,10 @@ from lightning_lr.trainer.rule import Rule
 class BudgetClock:
     """Adds the consumed amount to a rule's run and progress. For a rule with no budget it changes neither."""
 
-    def __init__(self, trainer: Trainer, rule: Rule, run: Run, warn: Warner) -> None:
+    def __init__(self, trainer: Trainer, rule: Rule, run: Run, shared: Budget | None, warn: Warner) -> None:
         self._trainer, self._rule, self._warn = trainer, rule, warn
-        self.meter = _on_max_time(trainer, rule, run) if rule.budget is None else Meter(trainer, rule.budget)
+        budget = rule.budget or (shared if shared is not None and _can_follow(rule, run, shared) else None)
+        self.meter = _on_max_time(trainer, rule, run) if budget is None else Meter(trainer, budget)
 
     def run(self, run: Run) -> Run:
         return run if self.meter is None else replace(run, interval=self.meter.unit, budget=self.meter.size)
@@ -57,7 +60,7 @@ class BudgetClock:
         return Progress(progress.step, progress.epoch, progress.epoch_start, consumed)
 
     def check_limits(self, limits: Run, step: float) -> None:
-        """Warn if the Trainer will not stop where the budget is spent. Call it after the first batch."""
+        """Tell of a Trainer that will not stop where the budget is spent. Call it after the first batch."""
         trainer, meter = self._trainer, self.meter
         if meter is None or self._rule.budget is None:
             return
@@ -72,13 +75,13 @@ class BudgetClock:
                 f"The Trainer's own limit ends this run after about {meter.total + reach:.4g} of the budget's "
                 f"{meter.size:.4g} {meter.unit}s, before the curve ends. Raise it, or pass max_epochs=-1."
             )
-        by_epochs = limits.step_at(trainer.min_epochs or 0) if limits.epoch_sizes else 0
-        if (left := self.steps_left()) is not None and step + math.ceil(left) < max(trainer.min_steps or 0, by_epochs):
-            self._warn.about_length(
-                f"The Trainer will not stop before min_steps={trainer.min_steps} and min_epochs={trainer.min_epochs}. "
-                f"The budget is spent at about step {step + left:.0f}, and training then goes on at the last rate. "
-                "Lower those, or raise the budget.",
-                topic="minimum",
+        left = self.steps_left()
+        if left is not None and (step + math.ceil(left)) * (1 + MOST_IDLE) < other_callbacks.fewest_steps(
+            trainer, limits
+        ):
+            raise ValueError(
+                f"{other_callbacks.describe_minimum(trainer)}, so it would train on after the budget is spent at about "
+                f"step {step + left:.0f}. Lower those, or raise the budget."
             )
 
     def steps_left(self) -> float | None:
@@ -101,6 +104,19 @@ class BudgetClock:
                 "steps, such as warmup=100.",
                 topic="short warmup",
             )
+
+
+def _can_follow(rule: Rule, run: Run, budget: Budget) -> bool:
+    """Say whether a rule's curve is to span the run, and has no length that the budget's unit cannot express."""
+    if rule.interval != "step" or rule.total_steps is not None or rule.cooldown is not None or rule.is_foreign:
+        return False
+    if not needs(rule.schedule, replace(run, total_steps=None, total_epochs=None)):
+        return False
+    try:
+        resolve(rule.schedule, Span.of(replace(run, interval=budget._unit, budget=budget._total)))
+    except ValueError:
+        return False
+    return True
 
 
 def _on_max_time(trainer: Trainer, rule: Rule, run: Run) -> Meter | None:

@@ -6,9 +6,9 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from lightning_lr.control import describe
-from lightning_lr.control.history import Event, first_value, sentence
+from lightning_lr.control.history import Event, first_value
 from lightning_lr.control.replan import replan
-from lightning_lr.control.resume import goal_of
+from lightning_lr.control.resume import monitor_of
 from lightning_lr.schedules.run import Run
 from lightning_lr.trainer.adapters.ranks import POLL_EVERY
 from lightning_lr.trainer.binding.write_guard import WriteGuard
@@ -16,6 +16,7 @@ from lightning_lr.trainer.fit.rule_resume import ResumedRule
 from lightning_lr.trainer.fit.run_length import RunLength
 from lightning_lr.trainer.fit.tracker import LoopTracker, Position
 from lightning_lr.trainer.messages import Warner, announce, say
+from lightning_lr.trainer.plateau import plateau_checks
 from lightning_lr.trainer.plateau.best_weights import BestWeights
 from lightning_lr.trainer.plateau.handler import PlateauHandler
 from lightning_lr.trainer.plateau.monitor import Monitor
@@ -41,23 +42,24 @@ class ActiveRule:
         self.resumed, self.claim, self.rule = resumed, resumed.claim, resumed.claim.rule
         self.engine, self.controller = resumed.engine, resumed.engine.controller
         self.clock, self.meter, self.trigger = resumed.clock, resumed.clock.meter, resumed.trigger
-        loop, progress = resumed.loop, self.controller.progress
+        loop = resumed.loop
         self.guard = WriteGuard(trainer, self.engine, loop.handed_to_swa, warn)
         self.steering = Steering(trainer, self.controller, self.rule.scale_file, loop, warn)
         self.monitor: Monitor | None = None
         if (plateau := self.controller.plan.plateau) is not None:
-            same_metric = resumed.saved is not None and goal_of(resumed.saved.plateau)[0] == plateau._arguments.get(
-                "monitor"
+            same_metric = resumed.saved is not None and monitor_of(resumed.saved.plateau) == monitor_of(
+                plateau.to_dict()
             )
             remembered = loop.monitor if same_metric else replace(loop.monitor, seen=False, reading=None)
             self.monitor = Monitor(trainer, plateau, tracker, remembered, self._on_metric, warn)
             cools = self.rule.cools_on("plateau")
+            plateau_checks.check_early_stopping(trainer, plateau, cools, warn if same_metric else None)
             self._plateau = PlateauHandler(
                 trainer, self.claim.key, self.controller, plateau, best_weights, state, cools, warn
             )
         self.batches_counted = tracker.position.batches
         self.last_used: list[float] = []
-        self._last_moving_epoch = progress.epoch if loop.epoch_batches else None
+        self.has_ended_at_zero = False
 
     @property
     def ending(self) -> str | None:
@@ -65,7 +67,7 @@ class ActiveRule:
         controller, budget = self.controller, self.controller.plan.run.budget
         if budget is not None and self.rule.budget is not None and controller.progress.consumed >= budget:
             return "budget" if controller.cooling is None else "cooldown"
-        return controller.ending
+        return "schedule" if self.has_ended_at_zero else controller.ending
 
     def start(self) -> None:
         controller, binding, step = self.controller, self.engine.binding, self.controller.progress.step
@@ -84,6 +86,8 @@ class ActiveRule:
             step and f"resumed at step {step}",
         )
         say("; ".join(str(part) for part in (describe.headline(controller), *parts) if part))
+        if (held := describe.held_below_peaks(controller)) is not None:
+            say(held)
         if binding.missing():
             say(f"{binding.describe_missing()} Waiting for it to be added.")
         self._stop_if_ended()
@@ -126,8 +130,6 @@ class ActiveRule:
         if self.guard.is_behind:
             self.guard.write()
         self.last_used = values = self.engine.binding.written
-        if self._last_moving_epoch != controller.progress.epoch and any(values):
-            self._last_moving_epoch = controller.progress.epoch
         if values:
             controller.record_use(values[0])
 
@@ -140,6 +142,8 @@ class ActiveRule:
     def advance(self, earlier: Position) -> None:
         controller, before, position = self.controller, earlier.progress, self._tracker.position
         self.guard.undo_other_writes()
+        if position.progress.step != before.step:
+            self.guard.count_update()
         progress = self.clock.advance(
             controller.progress, position.progress, trained=position.batches != earlier.batches
         )
@@ -147,9 +151,6 @@ class ActiveRule:
         self.clock.check_warmup(controller, progress)
         controller.advance(progress)
         if progress.epoch != before.epoch:
-            idle = self._last_moving_epoch != before.epoch and progress.step - before.epoch_start > 1
-            if idle and self.rule.sets_rate and any(controller.baseline.peaks):
-                self._warn.about_length(describe.idle_epoch(before.epoch, "was"), topic="idle epoch")
             if self.monitor is not None:
                 self.monitor.after_last_batch()
         elif progress.step == before.step:
@@ -169,15 +170,13 @@ class ActiveRule:
             return
         past = self._run_length.real_past(planned, progress) if epoch_ended else planned.epoch_sizes
         run = self.clock.run(self._run_length.measure(self.rule.interval, self.rule.total_steps, past, progress.epoch))
+        run = replace(run, stretch=planned.stretch)
         if run != planned:
             self.guard.undo_other_writes()
             event = replan(controller, run)
             controller.advance(progress)
             self.guard.write_ahead()
-            if event is not None and not self._warn.has_warned(topic := f"replan of {self.claim.key}"):
-                self._warn.about_length(f"{sentence(event)} To set the length yourself, pass total_steps=.", topic)
-            else:
-                announce(event)
+            announce(event)
         if self.trigger is not None:
             self.trigger.limits = self.limits()
 
@@ -223,11 +222,7 @@ class ActiveRule:
         events = self.engine.join_new_groups()
         for event in events.values():
             announce(event)
-        if self.rule.sets_rate:
-            for warning in describe.ignored_peaks(self.controller, events):
-                self._warn(warning)
-            for warning in describe.warnings_for(
-                self.controller, [g for g in self.controller.groups if g.place in events]
-            ):
-                self._warn(warning)
+        joined = [group for group in self.controller.groups if group.place in events]
+        for warning in describe.warnings_for(joined) if self.rule.sets_rate else ():
+            self._warn(warning)
         self.guard.write()

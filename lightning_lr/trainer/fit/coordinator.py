@@ -23,7 +23,8 @@ from lightning_lr.trainer.messages import Warner, announce
 from lightning_lr.trainer.plateau.best_weights import BestWeights
 from lightning_lr.trainer.rule import searched_among
 from lightning_lr.trainer.state.trials import in_trial
-from lightning_lr.trainer.workarounds import finished_epoch, late_groups, repeated_batch
+from lightning_lr.trainer.workarounds import default_epochs, finished_epoch, late_groups, repeated_batch
+from lightning_lr.trainer.workarounds.unsynced_gradients import UnsyncedGradients
 
 _ON_THE_TRAINER = "_lightning_lr"
 
@@ -42,6 +43,7 @@ class Coordinator:
         self._best_weights = best_weights or BestWeights()
         self._warn = Warner(self._trainer)
         self._launch: Launch | None = None
+        self._unsynced = UnsyncedGradients()
         self._saved_schedulers: list[Any] = []
         self._reloaded = False
         self._early_requests: list[tuple[Callback, Callable[[ActiveRule], None]]] = []
@@ -112,7 +114,10 @@ class Coordinator:
             )
             if self._launch is not None:
                 self._launch.remove_hooks()
+            self._unsynced.note_frozen(self._trainer)
             self._launch = Launch(self._trainer, self._add_late_groups)
+            if any(claim.rule.budget for claim in self._launch.claims):
+                default_epochs.lift(self._trainer)
             self._plan_logs = self._plan_logs or hyperparameters.wait_for_plans(self._trainer)
         return self._launch
 
@@ -128,7 +133,7 @@ class Coordinator:
         if not self._was_searched(self._trainer.lightning_module):
             self._warn("The peak search was for another model, so this one keeps its own rate. Search for it too.")
             self.found_peak = self._search = None
-        fit = Fit(self._trainer, launch, self._states, self._best_weights, self.found_peak, self._warn)
+        fit = Fit(self._trainer, launch, self._states, self._best_weights, self._unsynced, self.found_peak, self._warn)
         fit.search = self._search or fit.search
         for rule, is_searched in zip(fit.rules, searched_among([rule.rule for rule in fit.rules]), strict=True):
             if self.found_peak is not None and is_searched:
@@ -178,7 +183,7 @@ class Coordinator:
         self._states, self._launch, self.fit, self._reloaded = fit.stop(for_good=False), None, None, False
         renewed = self.bind(callback)
         renewed.take_over_from(launch, fit.last_used)
-        self.fit = Fit(self._trainer, renewed, self._states, self._best_weights, None, self._warn)
+        self.fit = Fit(self._trainer, renewed, self._states, self._best_weights, self._unsynced, None, self._warn)
         self.fit.start()
 
     def finish(self) -> None:

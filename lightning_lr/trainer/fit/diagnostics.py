@@ -1,44 +1,69 @@
-"""Warns of a run that will not do, or has not done, what its plan suggests."""
+"""Tells of a run that will not do, or has not done, what its plan suggests."""
 
 import math
 from dataclasses import replace
 
 from lightning.pytorch import Trainer
 
-from lightning_lr.control import describe
+from lightning_lr.control import describe, foresight
 from lightning_lr.control.controller import Controller
+from lightning_lr.control.resume import describe_sizes
 from lightning_lr.schedules.run import converting_to_steps
 from lightning_lr.trainer.adapters import other_callbacks
 from lightning_lr.trainer.fit.active_rule import ActiveRule
-from lightning_lr.trainer.messages import Warner
+from lightning_lr.trainer.messages import Warner, say
 
 _FAR = 0.1  # As a share of the planned length.
 
 
-def check_plan(rule: ActiveRule, warn: Warner) -> None:
-    """Warn of a change of plan, and of a plan that cannot do what the user meant."""
-    controller, warmup = rule.controller, rule.rule.new_group_warmup
-    if rule.engine.change_of_plan:
-        warn(rule.engine.change_of_plan)
+def check_plan(trainer: Trainer, rule: ActiveRule) -> None:
+    """Refuse a plan that cannot do what the user meant. The saved plan of a run that is under way goes on."""
+    controller, warmup, saved = rule.controller, rule.rule.new_group_warmup, rule.resumed.saved
+    limits = rule.limits()
+    is_new = (
+        saved is None or saved.schedule != controller.plan.schedule.to_dict() or saved.run.interval != limits.interval
+    )
+    if not other_callbacks.is_dev_run(trainer) and controller.cooling is None:
+        if is_new:
+            rule.rule.check_numbers(controller, limits)
+        if limits.end is not None:
+            foresight.check_can_be_stepped(controller, limits.end)
     with converting_to_steps(f"new_group_warmup={warmup!r}"):
         controller.baseline.span.ticks(warmup)
-    if rule.rule.peak is not None and describe.ignores_peaks(controller):
-        warn(f"peak= has no effect, since {controller.plan.schedule!r} has absolute rates: change those.")
-    for warning in describe.plan_warnings(controller):
-        warn.about_length(warning)
-    if not rule.guard.handed_to_swa and (idle := describe.foreseen_idle_epoch(controller)):
-        warn.about_length(idle, topic="idle epoch")
 
 
-def check_has_work_left(rule: ActiveRule, warn: Warner) -> None:
-    """Warn if the checkpoint has already reached the end of the run."""
+def tell_of_plan(rule: ActiveRule, warn: Warner) -> None:
+    """Tell of a change of plan, and warn of a part of the plan that will have no effect."""
+    if rule.engine.change_of_plan:
+        _tell_of_change(rule, rule.engine.change_of_plan, warn)
+    for warning in describe.plan_warnings(rule.controller):
+        warn.about_length(warning, topic=f"plan of {rule.claim.key}")
+
+
+def _tell_of_change(rule: ActiveRule, message: str, warn: Warner) -> None:
+    """Warn of a change at a resume, unless the user has shown that they expect one."""
+    if rule.rule.expects_change or rule.rule.cools_on("resume") or _has_only_other_epochs(rule):
+        say(message)
+    else:
+        warn(message, topic=f"change of {rule.claim.key}")
+
+
+def _has_only_other_epochs(rule: ActiveRule) -> bool:
+    """Say whether the size of an epoch is all that a resume has changed, as other devices do."""
+    saved, controller = rule.resumed.saved, rule.controller
+    changes = [event["changes"] for event in controller.events if event["kind"] == "plan_change"]
+    return saved is not None and changes[-1:] == [[describe_sizes(saved.run, controller.plan.run)]]
+
+
+def tell_of_finished_run(rule: ActiveRule) -> None:
+    """Say that the checkpoint has already reached the end of the run, if it has."""
     cooling = rule.controller.cooling
     if cooling is not None and cooling.ends_the_run:
-        warn("The checkpoint ends a cooldown, so the run stops here. Leave the Cooldown out to train on.")
+        say("The checkpoint ends a cooldown, so the run stops here. Leave the Cooldown out to train on.")
     elif rule.ending == "plateau":
-        warn("The checkpoint has stalled after its last cut, so the run stops here. Raise max_cuts to train on.")
+        say("The checkpoint has stalled after its last cut, so the run stops here. Raise max_cuts to train on.")
     elif rule.ending:
-        warn("The checkpoint has spent its budget, so the run stops here. Raise the budget to train on.")
+        say("The checkpoint has spent its budget, so the run stops here. Raise the budget to train on.")
 
 
 def check_resume(rule: ActiveRule, optimizers_loaded: bool, warn: Warner) -> None:
@@ -58,11 +83,12 @@ def check_resume(rule: ActiveRule, optimizers_loaded: bool, warn: Warner) -> Non
         was, move = held[group.place], max(abs(neighbour - value) for neighbour in neighbours)
         from_checkpoint = (optimizers_loaded or was != slot.peak) and group.name not in joining
         if from_checkpoint and abs(was - value) > move + 1e-6 * max(was, value):
-            warn(
+            message = (
                 f"At this resume, {group.name} jumps from the checkpoint's {was:.4g} to {value:.4g}, which is where "
                 f"the schedule stands at step {progress.step:.0f}. To go on from {was:.4g}, change the schedule or "
                 "the optimizer's rate, which is the peak."
             )
+            _tell_of_change(rule, message, warn)
             return
 
 
@@ -76,26 +102,6 @@ def _values_near(controller: Controller, shift: int) -> list[float]:
         return controller.values(replace(progress, step=step, epoch=int(epoch), consumed=consumed))
     except Exception:  # A user's function need not work beyond the last step.
         return controller.values()
-
-
-class FrozenParameters:
-    """Watches the frozen parameters that no optimizer holds. Unfreezing one of them does not make it train."""
-
-    def __init__(self, trainer: Trainer, warn: Warner) -> None:
-        self._trainer, self._warn = trainer, warn
-        named = trainer.lightning_module.named_parameters() if other_callbacks.groups_may_join(trainer) else ()
-        held = other_callbacks.held_parameters(trainer)
-        self._frozen = {name: each for name, each in named if not each.requires_grad and id(each) not in held}
-
-    def check(self) -> None:
-        thawed = {name: self._frozen.pop(name) for name, each in list(self._frozen.items()) if each.grad is not None}
-        held = other_callbacks.held_parameters(self._trainer) if thawed else set()
-        if left_out := [name for name, each in thawed.items() if id(each) not in held]:
-            self._warn(
-                f"The parameter {left_out[0]} was unfrozen, but no optimizer holds it, so it does not train. Add it "
-                "with add_param_group, or build the optimizer with param_groups(..., include_frozen=True).",
-                topic="unfrozen",
-            )
 
 
 def check_lr_scales(rules: list[ActiveRule], warn: Warner) -> None:
@@ -112,9 +118,8 @@ def check_overrun(trainer: Trainer, rules: list[ActiveRule], warn: Warner) -> No
     """Warn if a batch starts although a rule has ended the run. Lightning's minimums cause that."""
     if ending := next((rule.ending for rule in rules if rule.ending), None):
         warn.about_length(
-            f"The Trainer will not stop before min_steps={trainer.min_steps} and min_epochs={trainer.min_epochs}. "
-            f"The {ending} has ended the run at step {trainer.global_step}, so training goes on at the last rate. "
-            "Lower those.",
+            f"Training goes on at the last rate, though the {ending} has ended the run at step {trainer.global_step}. "
+            f"{other_callbacks.describe_minimum(trainer)}: lower those.",
             topic="minimum",
         )
 
@@ -139,22 +144,24 @@ def _warn_of_other_budget(rule: ActiveRule, when: str, warn: Warner) -> None:
     )
 
 
-def check_end_of_fit(rules: list[ActiveRule], warn: Warner) -> None:
+def check_end_of_fit(trainer: Trainer, rules: list[ActiveRule], warn: Warner) -> None:
     ended_otherwise = any(rule.controller.cooling or rule.guard.handed_to_swa or rule.ending for rule in rules)
     for rule in rules:
         controller, binding = rule.controller, rule.engine.binding
         cooling, plateau = controller.cooling, controller.plan.plateau
-        if not cooling.finished if cooling else rule.rule.cools_on("deadline"):
-            warn.about_length("The run ended before its cooldown did. Resume it with a higher limit to finish.")
+        if cooling is not None and not cooling.finished:
+            say("The run ended before its cooldown did. Resume it with a higher limit to finish.")
         elif any(other.ending == "budget" for other in rules) and not rule.ending and controller.plan.needs_total:
             total = controller.plan.run.total or 0
             if total - controller.progress.tick(controller.plan.run.interval) > max(_FAR * total, 1):
                 _warn_of_other_budget(rule, f"ended the run at step {controller.progress.step:.0f}", warn)
-        elif not ended_otherwise:
-            check_length(controller, controller.progress.tick(controller.plan.run.interval), warn)
+        elif not ended_otherwise and not trainer.should_stop and not other_callbacks.is_dev_run(trainer):
+            if line := describe_other_length(controller, controller.progress.tick(controller.plan.run.interval)):
+                say(line)
         if binding.missing():
             warn(f"A group never appeared, and nothing was scheduled for it: {binding.describe_missing()}")
-        if plateau is not None and cooling is None and not controller.readings.count:
+        was_explained = trainer.should_stop or warn.has_warned(f"plan of {rule.claim.key}")
+        if plateau is not None and cooling is None and not controller.readings.count and not was_explained:
             warn.about_length(
                 f"The plateau rule never got a reading of {plateau.monitor!r}. It counts only "
                 "validations after the warmup: validate more often, or shorten the warmup.",
@@ -162,17 +169,17 @@ def check_end_of_fit(rules: list[ActiveRule], warn: Warner) -> None:
             )
 
 
-def check_length(controller: Controller, last_tick: float, warn: Warner) -> None:
+def describe_other_length(controller: Controller, last_tick: float) -> str | None:
+    """Return a sentence if the run ends far from where its schedule does."""
     run, length = controller.plan.run, controller.baseline.curve.length
     if run.total is not None and controller.plan.needs_total:
         planned, off = run.total, abs(last_tick - run.total)
     elif length is not None:
         planned, off = math.ceil(length), length - last_tick
     else:
-        return
-    if off > max(_FAR * planned, 1):
-        warn.about_length(
-            f"The run ends at {run.interval} {last_tick:.0f}, but the schedule was planned for {planned} "
-            f"{run.interval}s. If the run was not stopped on purpose, pass its real length as "
-            f"{'total_steps' if run.budget is None else 'budget'}=."
-        )
+        return None
+    if off <= max(_FAR * planned, 1):
+        return None
+    return (
+        f"The run ends at {run.interval} {last_tick:.0f}, but the schedule was planned for {planned} {run.interval}s."
+    )

@@ -11,19 +11,30 @@ from lightning_lr.trainer import checkpoint
 from lightning_lr.trainer.adapters import internals, other_callbacks
 from lightning_lr.trainer.binding import ownership, peaks
 from lightning_lr.trainer.binding.claims import Claim, refuse_overlap
+from lightning_lr.trainer.binding.finetuning import PeaksForFinetuning
+from lightning_lr.trainer.binding.frozen import FrozenParameters
 from lightning_lr.trainer.binding.launch import Launch
 from lightning_lr.trainer.checkpoint import Saved, SavedLoop
 from lightning_lr.trainer.fit import diagnostics, final_checkpoint
 from lightning_lr.trainer.fit.active_rule import ActiveRule
+from lightning_lr.trainer.fit.idle import IdleWatch
 from lightning_lr.trainer.fit.logs import RateLog
 from lightning_lr.trainer.fit.rule_resume import resume_rule
 from lightning_lr.trainer.fit.run_length import RunLength
 from lightning_lr.trainer.fit.tracker import EpochEnd, LoopTracker, Phase, Position
-from lightning_lr.trainer.messages import Warner
+from lightning_lr.trainer.messages import Warner, say
 from lightning_lr.trainer.plateau.best_weights import BestWeights
 from lightning_lr.trainer.requests.cooldowns import CLOCK_SLACK
 from lightning_lr.trainer.state.training_state import TrainingState
-from lightning_lr.trainer.workarounds import epoch_counters, late_groups, lost_validation, skipped_epoch_start
+from lightning_lr.trainer.state.trials import in_trial
+from lightning_lr.trainer.workarounds import (
+    default_epochs,
+    epoch_counters,
+    late_groups,
+    lost_validation,
+    skipped_epoch_start,
+)
+from lightning_lr.trainer.workarounds.unsynced_gradients import UnsyncedGradients
 
 _CHECK_GROUPS_EVERY = 50  # Batches.
 
@@ -40,11 +51,13 @@ class Fit:
         launch: Launch,
         states: dict[str, Any],
         best_weights: BestWeights,
+        unsynced: UnsyncedGradients,
         found_peak: float | None,
         warn: Warner,
     ) -> None:
         self._trainer, self._launch, self._warn = trainer, launch, warn
         self.best_weights, self.training_state = best_weights, TrainingState(trainer, warn)
+        self._unsynced = unsynced
         self._restored_at: int | None = None  # The count of batches when the best weights last came back.
         found = [self._state_to_continue(claim, states) for claim in launch.claims]
         self._saved = saved = next(filter(None, found), None)
@@ -59,23 +72,41 @@ class Fit:
         self._given_up = ownership.given_up(launch, states) if trainer.global_step or saved else []
         late = self._earlier_late | launch.late_places()
         peaks.set_peaks(launch.claims, found, late, found_peak)
+        budgets = {claim.rule.budget for claim in launch.claims} - {None}
+        shared_budget = budgets.pop() if len(budgets) == 1 else None
         self.rules: list[ActiveRule] = []
         for claim, own in zip(launch.claims, found, strict=True):
             progress = self.tracker.position.progress
-            resumed = resume_rule(trainer, claim, self.run_length, progress, own, late, self._given_up, warn)
+            resumed = resume_rule(
+                trainer, claim, self.run_length, progress, own, late, self._given_up, shared_budget, warn
+            )
             self.rules.append(
                 ActiveRule(trainer, resumed, self.tracker, self.run_length, best_weights, self.training_state, warn)
             )
-            diagnostics.check_plan(self.rules[-1], warn)
+        self._idle = IdleWatch(trainer, self.rules, self.run_length)
+        self._check_plans()
         self._meters = [rule.meter for rule in self.rules if rule.meter is not None]
-        self._frozen = diagnostics.FrozenParameters(trainer, warn)
+        self._frozen = FrozenParameters(trainer, warn)
+        self._finetuning = PeaksForFinetuning(trainer, [rule.engine for rule in self.rules if rule.rule.sets_rate])
         self.log = RateLog(
             trainer,
             [rule.engine for rule in self.rules if rule.rule.log],
             [rule.meter for rule in self.rules if rule.meter and rule.rule.log],
             launch.counts,
-            warn,
         )
+
+    def _check_plans(self) -> None:
+        """Refuse what cannot be meant before any warning is given. A trial leaves that to the real run."""
+        trainer = self._trainer
+        if in_trial(trainer):
+            return
+        for rule in self.rules:
+            diagnostics.check_plan(trainer, rule)
+        idle_warning = None if other_callbacks.is_dev_run(trainer) else self._idle.check_plan()
+        for rule in self.rules:
+            diagnostics.tell_of_plan(rule, self._warn)
+        if idle_warning is not None:
+            self._warn(idle_warning)
 
     def _first_position(self) -> Position:
         trainer, saved, processed = self._trainer, self._saved, internals.batches_processed(self._trainer)
@@ -91,7 +122,7 @@ class Fit:
         places = {slot.place for slot in claim.binding.slots}
         saved = checkpoint.choose(states, claim.key, claim.rule.hyperparameter, places)
         if saved is not None and (step := saved.rule.state.progress.step) > 0 and self._trainer.global_step == 0:
-            self._warn(f"The saved schedule is at step {step:.0f}, but the Trainer is at 0: it starts afresh.")
+            say(f"The saved schedule is at step {step:.0f}, but the Trainer is at 0: it starts afresh.")
             return None
         return saved
 
@@ -101,12 +132,15 @@ class Fit:
     def start(self) -> None:
         trainer, saved = self._trainer, self._saved
         self.log.attach()
-        ownership.hand_back(self._given_up, [rule.resumed.saved for rule in self.rules], self._warn)
+        self._finetuning.attach()
+        tell = say if any(rule.rule.expects_change for rule in self.rules) else self._warn
+        ownership.hand_back(self._given_up, [rule.resumed.saved for rule in self.rules], tell)
         for rule in self.rules:
             if self._launch.resumed:
                 diagnostics.check_resume(rule, self._launch.optimizers_loaded, self._warn)
             rule.start()
-            diagnostics.check_has_work_left(rule, self._warn)
+            diagnostics.tell_of_finished_run(rule)
+        self._idle.end_if_idle_for_good()
         if saved is not None and saved.loop.ahead_at is not None and not saved.loop.epoch_batches:
             self._compare_epoch_with_plan(saved.loop.ahead_at, EpochEnd.LAST_BATCH)
         monitors = [rule.monitor for rule in self.rules if rule.monitor and not rule.controller.ignores_readings()]
@@ -132,8 +166,8 @@ class Fit:
 
     def on_first_batch(self) -> None:
         self._mend_epoch_count()
-        never_started = epoch_counters.mend(self._trainer)
-        skipped_epoch_start.make_up(self._trainer, never_started, self._warn)
+        epoch_counters.mend(self._trainer)
+        skipped_epoch_start.make_up(self._trainer)
 
     def before_batch(self, batch: Any) -> None:
         if self.tracker.phase is not Phase.IN_BATCH:
@@ -185,6 +219,10 @@ class Fit:
                 rule.last_used = rule.engine.binding.written
             self.log.show()
 
+    def after_backward(self) -> None:
+        self._frozen.add_thawed()
+        self._unsynced.average()
+
     def before_update(self) -> None:
         self.training_state.before_update()
         for rule in self.rules:
@@ -213,6 +251,7 @@ class Fit:
             self._check_groups()
         if epoch_end is not None:
             self._compare_epoch_with_plan(internals.batches_in_epoch(self._trainer), epoch_end)
+        self._idle.end_if_idle_for_good()
 
     def _check_groups(self) -> None:
         self._frozen.check()
@@ -227,6 +266,8 @@ class Fit:
     def _protect_cooldowns(self) -> None:
         if any((cooling := rule.controller.cooling) and not cooling.finished for rule in self.rules):
             other_callbacks.hold_early_stopping(self._trainer)
+            if any((cooling := rule.controller.cooling) and cooling.stop for rule in self.rules):
+                default_epochs.lift(self._trainer)
 
     def before_epoch(self) -> None:
         self.tracker.epoch_start()
@@ -259,11 +300,12 @@ class Fit:
         if self.tracker.has_seen_a_batch:
             for rule in self.rules:
                 rule.follow_deadline(CLOCK_SLACK)
+                rule.guard.give_warning()
             if ending := next((rule.ending for rule in self.rules if rule.ending), None):
                 position = self.tracker.position
                 final_checkpoint.conclude(self._trainer, position, ending, self._restored_at == position.batches)
             self._check_groups()
-            diagnostics.check_end_of_fit(self.rules, self._warn)
+            diagnostics.check_end_of_fit(self._trainer, self.rules, self._warn)
 
     def last_used(self, claim: Claim) -> list[float]:
         return self.rule_of(claim.callback).last_used
@@ -273,6 +315,7 @@ class Fit:
         if not for_good:
             self.log.rename()  # The groups may come back under other names.
         self.log.detach()
+        self._finetuning.detach()
         for claim in self._launch.claims:
             for slot in claim.binding.slots:
                 slot.leave()

@@ -1,16 +1,18 @@
 """Shows the values in use to the loggers, in the progress bar and in `callback_metrics`."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.loggers import Logger
 
 from lightning_lr.control.adjustments.recovery import Recovery
 from lightning_lr.optim.binding import Binding
 from lightning_lr.optim.engine import Engine
 from lightning_lr.trainer.adapters import internals
 from lightning_lr.trainer.budget.meter import Meter
-from lightning_lr.trainer.messages import Warner
 
 _MOST_IN_BAR = 3
 
@@ -24,13 +26,29 @@ class _BarValue(float):
         return format(float(self), ".3g")
 
 
+class _Carrier:
+    """Stands in for a logger during one call, and adds values to it. A key that the module logs stays the module's."""
+
+    def __init__(self, logger: Logger, values: dict[str, float]) -> None:
+        self.logger = logger
+        self.values = values
+
+    def log_metrics(self, metrics: dict[str, float], step: int | None = None) -> None:
+        self.logger.log_metrics(metrics=self.values | metrics, step=step)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("logger"), name)
+
+
 class RateLog:
     """Logs the values. It makes tensors only when somebody reads them, since hundreds would cost more than a step."""
 
     def __init__(
-        self, trainer: Trainer, engines: list[Engine], meters: list[Meter], launched_counts: list[int], warn: Warner
+        self, trainer: Trainer, engines: list[Engine], meters: list[Meter], launched_counts: list[int]
     ) -> None:
-        self._trainer, self._engines, self._warn = trainer, engines, warn
+        self._trainer = trainer
+        self._engines = engines
+        self._logged_at: int | None = None
         self._meters = meters
         # The keys that a store of files may have, from this run or from the one that it resumes.
         self._files = {engine.binding.hyperparameter for engine in engines} if launched_counts == [1] else set()
@@ -40,7 +58,7 @@ class RateLog:
 
     def attach(self) -> None:
         self.rename()
-        internals.listen_to_logging(self._trainer, self._before_read, self._on_batch_logged)
+        internals.listen_to_logging(self._trainer, self._before_read, self._around_logging)
 
     def detach(self) -> None:
         self._before_read()
@@ -83,22 +101,41 @@ class RateLog:
             tensors = torch.tensor(list(values.values()), dtype=torch.float64, device="cpu").unbind()
             internals.metric_stores(self._trainer)[0].update(zip(values, tensors, strict=True))
 
-    def _on_batch_logged(self, step: int, theirs: dict[str, Any]) -> None:
-        values = self._values()
-        if shared := values.keys() & theirs.keys():
-            self._warn(
-                f"Your code logs {min(shared)!r}, and so does ScheduleCallback, which gives two points for each step. "
-                "Remove your own call of self.log, or pass log=False.",
-                topic="own key",
-            )
+    @contextlib.contextmanager
+    def _around_logging(self, theirs: dict[str, Any]) -> Iterator[None]:
+        """Let the values travel in the call that logs the loss. Where there is no such call, log them alone."""
+        trainer, loggers = self._trainer, self._trainer.loggers
+        values = self._values() if loggers and self._is_due(theirs) else {}
+        if not values:
+            yield
+            return
         self._files.update(theirs)
-        for logger in self._trainer.loggers if values else ():
-            own = (
-                {self._file_name(key): value for key, value in values.items()}
-                if internals.stores_keys_as_files(logger)
-                else values
-            )
-            logger.log_metrics(own | {"epoch": self._trainer.current_epoch}, step=step)
+        self._logged_at = internals.logged_step(trainer)
+        values["epoch"] = trainer.current_epoch
+        carriers: list[Any] = [_Carrier(logger, self._keyed_for(logger, values)) for logger in loggers]
+        for carrier in () if theirs else carriers:
+            carrier.log_metrics({}, self._logged_at)
+        trainer.loggers = carriers
+        try:
+            yield
+        finally:
+            trainer.loggers = loggers
+
+    def _is_due(self, theirs: dict[str, Any]) -> bool:
+        trainer = self._trainer
+        is_batch = internals.is_logging_a_batch(trainer)
+        if trainer.training and theirs:
+            return True
+        by_epoch = internals.logged_by_training(trainer)
+        if not trainer.training:  # The loss of a validation counts if training logs none.
+            return bool(theirs) and not is_batch and not by_epoch and self._logged_at != internals.logged_step(trainer)
+        epoch_will_log_it = trainer.is_last_batch and any(by_epoch.values())
+        return is_batch and not epoch_will_log_it and not by_epoch.get("step")  # That would be another axis.
+
+    def _keyed_for(self, logger: Logger, values: dict[str, float]) -> dict[str, float]:
+        if not internals.stores_keys_as_files(logger):
+            return values
+        return {self._file_name(key): value for key, value in values.items()}
 
     def _file_name(self, key: str) -> str:
         """Return a key that can be a path. In a store of files, `lr` cannot be a file and also the folder of `lr/0`."""

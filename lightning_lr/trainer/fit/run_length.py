@@ -4,15 +4,19 @@ Ask from `on_train_start` on, not before: earlier, setting the data up would los
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import GradientAccumulationScheduler
+from lightning.pytorch.utilities import CombinedLoader
+from torch.utils.data import IterableDataset
 
 from lightning_lr.control.progress import Progress
 from lightning_lr.schedules.run import Run
 from lightning_lr.trainer.adapters import internals, other_callbacks
 from lightning_lr.trainer.checkpoint import Experience, Saved
+from lightning_lr.trainer.workarounds import default_epochs
 
 EpochSizes = tuple[tuple[int, int], ...]
 
@@ -23,6 +27,8 @@ class RunLength:
     def __init__(self, trainer: Trainer, saved: Saved | None) -> None:
         self._trainer, self._manual = trainer, not trainer.lightning_module.automatic_optimization
         self._reloads = bool(getattr(trainer, "reload_dataloaders_every_n_epochs", 0))
+        # Up to release 0.3.0, a run was planned over Lightning's own limit. Such a run goes on as it began.
+        self._spans_default_epochs = saved is not None and saved.rule.run.total_epochs == default_epochs.DEFAULT_EPOCHS
         declared = self._declared_batches()
         earlier = saved.loop.experience if saved else None
         # A loader that is reloaded may still be the last epoch's, so it is compared at the first batch.
@@ -35,6 +41,22 @@ class RunLength:
             self.counts_batches = saved.rule.state.progress.step == saved.loop.batches  # A run keeps its unit.
             if self.counts_batches != usual and self.experience.updates_per_batch is None and saved.loop.batches:
                 self.experience = replace(self.experience, updates_per_batch=trainer.global_step / saved.loop.batches)
+        self._extra_steps = {} if saved is None else self._steps_left_over(saved)
+
+    def _steps_left_over(self, saved: Saved) -> dict[int, int]:
+        """Return by how many steps an epoch that is resumed midway differs from the others, by its number.
+
+        Lightning goes on at the batch where it stopped, though the accumulation or the number of batches has changed.
+        """
+        progress, done = saved.rule.state.progress, saved.loop.epoch_batches
+        sizes, batches = self._epoch_sizes(), self.experience.batches
+        if self._manual or not done or batches is None or not saved.rule.run.epoch_sizes:
+            return {}
+        usual = _size_of(progress.epoch, sizes)
+        if usual == _size_of(progress.epoch, saved.rule.run.epoch_sizes):
+            return {}
+        to_come = max(usual - done // _size_of(progress.epoch, self._accumulation()), 1)
+        return {progress.epoch: int(progress.step - progress.epoch_start) + to_come - usual}
 
     def _max_steps_may_end_the_run(self) -> bool:
         trainer = self._trainer
@@ -85,9 +107,24 @@ class RunLength:
         sizes = self._epoch_sizes()
         if sizes and past:
             sizes = _joined(past, epoch, sizes)
+        if sizes and (extra := self._extra_steps.get(epoch)):
+            resumed = _joined(sizes, epoch, ((0, _size_of(epoch, sizes) + extra),))
+            sizes = _joined(resumed, epoch + 1, sizes)
         if total_steps is not None:
             return Run.limited(total_steps, None, sizes, interval)
         return Run.limited(self._step_limit(), self._epoch_limit(), sizes, interval)
+
+    def ends_by_epochs(self, run: Run) -> bool:
+        """Say whether it is `max_epochs` that gives this run its length."""
+        epochs = self._epoch_limit()
+        return epochs is not None and bool(run.epoch_sizes) and run.total_steps == run.step_at(epochs)
+
+    @property
+    def may_end_sooner(self) -> bool:
+        """Whether the run counts the epochs of a stream, which may run dry at any batch."""
+        loaders = CombinedLoader(self._trainer.train_dataloader).flattened
+        streams = [each for each in loaders if isinstance(getattr(each, "dataset", each), IterableDataset | Iterator)]
+        return bool(streams) and self._epoch_limit() is not None
 
     def real_past(self, run: Run, progress: Progress) -> EpochSizes:
         """Return the run's epoch sizes, with the real size of the epoch that has just ended."""
@@ -108,7 +145,16 @@ class RunLength:
 
     def _epoch_limit(self) -> int | None:
         swa = other_callbacks.find_swa(self._trainer)
-        return _whole(self._trainer.max_epochs if swa is None else internals.epochs_before_swa_added_one(swa))
+        limit = self._trainer.max_epochs if swa is None else internals.epochs_before_swa_added_one(swa)
+        if default_epochs.is_default(self._trainer, limit) and not self._spans_default_epochs:
+            return None
+        return _whole(limit)
+
+    def _accumulation(self) -> EpochSizes:
+        """Return pairs of a first epoch and the batches in a step from then on."""
+        scheduler = other_callbacks.find(self._trainer, GradientAccumulationScheduler)
+        by_epoch = {0: self._trainer.accumulate_grad_batches} if scheduler is None else {0: 1, **scheduler.scheduling}
+        return tuple((int(epoch), batches) for epoch, batches in sorted(by_epoch.items()))
 
     def _epoch_sizes(self) -> EpochSizes:
         trainer, batches, updates = self._trainer, self.experience.batches, self.experience.updates_per_batch
@@ -118,12 +164,10 @@ class RunLength:
             if self.counts_batches or (updates is None and len(trainer.optimizers) == 1):
                 return ((0, batches),)
             return ((0, max(round(batches * updates), 1)),) if updates else ()
-        scheduler = other_callbacks.find(trainer, GradientAccumulationScheduler)
-        accumulation = {0: trainer.accumulate_grad_batches} if scheduler is None else {0: 1, **scheduler.scheduling}
         # Lightning steps on a ragged last batch, unless the strategy accumulates or the batch is not known as the last.
         ends_unforeseen = batches < (self.experience.declared or 0)
         rounded = math.floor if trainer.strategy.handles_gradient_accumulation or ends_unforeseen else math.ceil
-        return _without_repeats([(int(e), max(rounded(batches / each), 1)) for e, each in sorted(accumulation.items())])
+        return _without_repeats([(epoch, max(rounded(batches / each), 1)) for epoch, each in self._accumulation()])
 
     def epochs_done(self, step: int) -> int:
         """Count the finished epochs of a checkpoint without our state.
@@ -139,8 +183,12 @@ def _whole(limit: float | None) -> int | None:
     return None if limit is None or not 0 <= limit < math.inf else math.ceil(float(limit))
 
 
+def _size_of(epoch: int, sizes: EpochSizes) -> int:
+    return [size for first, size in sizes if first <= epoch][-1]
+
+
 def _joined(past: EpochSizes, epoch: int, future: EpochSizes) -> EpochSizes:
-    current = [size for first, size in future if first <= epoch][-1]
+    current = _size_of(epoch, future)
     later = [(first, size) for first, size in future if first > epoch]
     return _without_repeats([*(pair for pair in past if pair[0] < epoch), (epoch, current), *later])
 

@@ -7,9 +7,10 @@ from lightning.pytorch import Trainer
 
 from lightning_lr.control.adjustments.recovery import Recovery
 from lightning_lr.control.controller import Controller, Decision
+from lightning_lr.control.direction import Direction, doubt_of
 from lightning_lr.control.plateau import Plateau
 from lightning_lr.trainer.adapters import internals, other_callbacks
-from lightning_lr.trainer.messages import Warner, announce
+from lightning_lr.trainer.messages import Warner, announce, say
 from lightning_lr.trainer.plateau import plateau_checks
 from lightning_lr.trainer.plateau.best_weights import Best, BestWeights
 from lightning_lr.trainer.state.training_state import TrainingState
@@ -32,17 +33,18 @@ class PlateauHandler:
         self._trainer, self._key, self._controller, self._plateau = trainer, key, controller, plateau
         self._best_weights, self._training_state, self._cools, self._warn = best_weights, state, cools, warn
         self.saw_abandoned_loss = False  # Since the last reading, recovery has dropped a step with a far higher loss.
-        plateau_checks.check_early_stopping(trainer, plateau, cools, warn)
+        self._direction: Direction | None = None
+        self._knows_direction = False
 
     def start(self) -> None:
         """Find the best weights of the run that is resumed."""
-        monitor, best = self._plateau.monitor, self._controller.readings.best
+        monitor, best = self._plateau.monitor, self._controller.readings.very_best
         if self._plateau.restore_best:
             other_callbacks.refuse_hidden_state(self._trainer, "Plateau(restore_best=True)")
             self._training_state.start()
             found = self._best_weights.take_up(self._trainer, self._training_state, self._key, monitor, best)
             if not found and best is not None and self._controller.cooling is None:
-                self._warn(
+                say(
                     f"The snapshot of the best {monitor!r} is gone: the checkpoint was saved without it, or "
                     "in shards for another number of ranks. Until a better reading, a cut keeps the present weights."
                 )
@@ -57,15 +59,29 @@ class PlateauHandler:
                 topic=f"spoiled {monitor}",
             )
             return Decision()
-        decision = controller.observe(metric, cools=self._cools)
+        decision = controller.observe(metric, cools=self._cools, direction=self._find_direction())
+        if decision.doubt is not None:
+            self._warn(decision.doubt)
         announce(decision.event)
-        if self._plateau.restore_best and decision.improved:
-            best = Best(monitor, controller.readings.best, [])
-            self._best_weights.keep(self._trainer, self._training_state, self._key, best, batches)
+        best = controller.readings.very_best
+        if self._plateau.restore_best and decision.is_best:
+            self._best_weights.keep(self._trainer, self._training_state, self._key, Best(monitor, best, []), batches)
         elif self._plateau.restore_best and decision.stalled and self._best_weights.ask_to_restore(self._key):
             controller.set_readings(replace(controller.readings, recent=[]))  # Those came from the abandoned weights.
-            announce(controller.record("best_restored", monitor=monitor, best=controller.readings.best))
+            announce(controller.record("best_restored", monitor=monitor, best=best))
         return decision
+
+    def _find_direction(self) -> Direction | None:
+        """Return the metric's direction. The ranks agree on it at the first reading, since only some may log it."""
+        monitor, mode = self._plateau.monitor, self._plateau.mode
+        if not self._knows_direction:
+            self._knows_direction = True
+            self._direction = plateau_checks.direction_in(self._trainer, monitor)
+            if mode is not None and (doubt := doubt_of(monitor, mode, self._direction)):
+                self._warn(doubt)
+            if mode is None and self._direction is not None and self._direction.mode == "max":
+                say(f"Plateau takes a higher {monitor} for better, as {self._direction.source} says.")
+        return self._direction
 
     def _is_spoiled(self, metric: float) -> bool:
         """Say whether a training metric has failed to improve, and may owe that to batches that made no update."""
@@ -77,4 +93,4 @@ class PlateauHandler:
             return False
         if not math.isfinite(metric):
             return recovery.skipped + recovery.rewinds > 0
-        return abandoned and not self._plateau._improves(metric, controller.readings.best)
+        return abandoned and not self._plateau._improves(metric, controller.readings)

@@ -15,8 +15,7 @@ from lightning_lr.trainer.adapters import internals, other_callbacks, ranks
 from lightning_lr.trainer.adapters.other_callbacks import validates
 from lightning_lr.trainer.checkpoint import SavedMonitor
 from lightning_lr.trainer.fit.tracker import LoopTracker, Phase, Position
-from lightning_lr.trainer.messages import Warner
-from lightning_lr.trainer.plateau import plateau_checks
+from lightning_lr.trainer.messages import Warner, say
 
 _ABSENCES_ALLOWED = 3
 _ABOUT_VALIDATION = re.compile(r"(^|[_/.])(val|valid|validation)([_/.]|$)", re.IGNORECASE)
@@ -40,18 +39,17 @@ class Monitor:
         deliver: Callable[[float], None],
         warn: Warner,
     ) -> None:
-        self._trainer, self._plateau, self._tracker, self._deliver, self._warn = (
-            trainer,
-            plateau,
-            tracker,
-            deliver,
-            warn,
-        )
+        self._trainer = trainer
+        self._plateau = plateau
+        self._tracker = tracker
+        self._deliver = deliver
+        self._warn = warn
         self.saved = saved
         self._seen, self._comes_late = saved.seen, saved.comes_late
         self._latest: Any = None
         self._waiting = saved.due == "later"  # For a value that may yet be logged at the end of the epoch.
         self._absences = 0
+        self._streak = saved.streak if saved.seen else 0
 
     def check_source(self) -> None:
         """Refuse at once a metric that only a validation could log, if validation is switched off."""
@@ -73,6 +71,9 @@ class Monitor:
         # The extra validation of a stopped run would make its resume differ from an uninterrupted one.
         if self._trainer.should_stop and not internals.validation_is_scheduled(self._trainer):
             return
+        if self._is_epoch_mean():
+            self._waiting = True
+            return
         epoch_is_over = self._tracker.position.epoch_batches == 0
         may_wait = epoch_is_over or self._comes_late or (not self._seen and self._expected_at_epoch_end())
         if self._read(last_chance=not may_wait):
@@ -80,13 +81,20 @@ class Monitor:
         elif may_wait:
             self._waiting = True
 
+    def _is_epoch_mean(self) -> bool:
+        """Say whether training logs the metric by epoch. Until the epoch ends, its key may hold the last batch's."""
+        trainer, monitor = self._trainer, self._plateau.monitor
+        own = monitor in internals.logged_for_the_epoch(trainer) and not internals.logged_by_validation(
+            trainer, monitor
+        )
+        return ranks.sums(trainer, [own])[0] > 0
+
     def _expected_at_epoch_end(self) -> bool:
         trainer = self._trainer
         by_hook = (
             other_callbacks.user_has_hook(trainer, "on_train_epoch_end") and trainer.num_training_batches < math.inf
         )
-        expected = by_hook or self._plateau.monitor in internals.logged_for_the_epoch(trainer)
-        return ranks.sums(trainer, [expected])[0] > 0
+        return ranks.sums(trainer, [by_hook])[0] > 0
 
     def after_last_batch(self) -> None:
         self._waiting |= not validates(self._trainer)
@@ -110,7 +118,9 @@ class Monitor:
                 reading = self._look().fresh
             if reading is None and (self._may_come_late or not validates(trainer)):
                 due = "epoch"
-        return SavedMonitor(self._seen, self._comes_late, due, trainer.current_epoch if due else 0, reading)
+        return SavedMonitor(
+            self._seen, self._comes_late, due, trainer.current_epoch if due else 0, reading, self._streak
+        )
 
     def catch_up(self, validated: bool) -> None:
         """After a resume, count the reading that the checkpoint holds, or say that one is lost."""
@@ -121,11 +131,10 @@ class Monitor:
             self._seen = self._comes_late = True
             self._deliver(saved.reading)
         elif saved.due in ("validation", "epoch") and (lost or not validated):
-            self._warn(
-                f"The plateau rule missed the validation at step {self._tracker.position.progress.step:.0f}: the "
+            say(
+                f"The plateau rule missed the reading at step {self._tracker.position.progress.step:.0f}: the "
                 f"checkpoint was saved before {self._plateau.monitor!r} was read, and it cannot be computed again. "
-                "Later cuts may come one reading late. ModelCheckpoint(save_on_train_epoch_end=True), without "
-                "every_n_train_steps, avoids this."
+                "Later cuts may come one reading late."
             )
 
     def _look(self) -> _Sighting:
@@ -144,18 +153,24 @@ class Monitor:
                 f"Plateau monitors {monitor!r}, which is not a scalar. Log a single number, such as its mean."
             )
         if sighting.fresh is not None:
-            if not self._seen:
-                plateau_checks.check_mode(self._trainer, monitor, self._plateau.mode, self._warn)
             self._seen = True
+            self._streak = None if self._streak is None or self._absences else self._streak + 1
             self._deliver(sighting.fresh)
         elif last_chance and not self._seen:
             self._report_absent(strict=self._plateau.strict)
-        elif last_chance and not sighting.logged:
-            # Seen before the resume but not since. One that is logged at some validations only may still come.
-            self._absences += 1
-            if self._absences == _ABSENCES_ALLOWED:
-                self._report_absent(strict=False)
+        elif last_chance and sighting.logged:
+            self._streak = None
+        elif last_chance:
+            self._note_gone()
         return sighting.fresh is not None
+
+    def _note_gone(self) -> None:
+        """Deal with a metric that was seen before the resume, but not since."""
+        self._absences += 1
+        if self._streak is not None and self._streak > 1:
+            self._report_absent(strict=self._plateau.strict)
+        elif self._absences == _ABSENCES_ALLOWED:  # One that is logged at some validations only may still come.
+            self._report_absent(strict=self._plateau.strict and self._streak is not None)
 
     def _report_absent(self, *, strict: bool) -> None:
         monitor, keys = self._plateau.monitor, list(self._trainer.callback_metrics)

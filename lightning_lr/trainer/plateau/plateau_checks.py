@@ -1,25 +1,25 @@
-"""Warns of a plateau rule that cannot do what its user meant."""
+"""Finds what a Trainer knows of a metric's direction, and refuses a plateau rule that could never act."""
 
-import re
-from collections.abc import Callable
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 
-from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import EarlyStopping
-
+from lightning_lr.control.direction import Direction, infer_direction
 from lightning_lr.control.plateau import Plateau
-from lightning_lr.trainer.adapters import internals, other_callbacks
+from lightning_lr.trainer.adapters import internals, other_callbacks, ranks
 from lightning_lr.trainer.messages import Warner
 
-_HIGH_IS_GOOD = re.compile(
-    r"acc|accuracy|f1|auc|auroc|precision|recall|m?iou|dice|map|bleu|rouge.?|psnr|ssim|r2|reward"
-)
-_LOW_IS_GOOD = re.compile(r"loss|err|error|r?mse|mae|mape|nll|ppl|perplexity|wer|cer|fid")
 _NEGLIGIBLE_THRESHOLD = 1e-4
 
 
-def check_mode(trainer: Trainer, monitor: str, mode: str, warn: Callable[[str], object]) -> None:
-    """Warn of a mode that goes against the metric. Call it once the metric has been logged."""
-    warn_of_mode(monitor, mode, declared_direction(trainer, monitor), warn)
+def watched_metrics(callbacks: list[Callback]) -> dict[str, list[str]]:
+    """Return the metrics that Lightning's callbacks judge the run by, with their modes. The most telling is first."""
+    stoppers = [each for each in callbacks if other_callbacks.is_a(each, EarlyStopping)]
+    savers = [each for each in callbacks if other_callbacks.is_a(each, ModelCheckpoint)]
+    watchers: list[EarlyStopping | ModelCheckpoint] = [*stoppers, *filter(other_callbacks.is_ranked, savers)]
+    watched: dict[str, list[str]] = {}
+    for watcher in watchers:
+        watched.setdefault(str(watcher.monitor), []).append(watcher.mode)
+    return watched
 
 
 def declared_direction(trainer: Trainer, monitor: str) -> bool | None:
@@ -27,33 +27,19 @@ def declared_direction(trainer: Trainer, monitor: str) -> bool | None:
     return getattr(internals.logged_metric(trainer, monitor), "higher_is_better", None)
 
 
-def direction(monitor: str, declared: bool | None) -> tuple[bool | None, str]:
-    """Return whether higher is better for a metric, if that is known, and how it is known."""
-    return (_by_name(monitor), "its name") if declared is None else (declared, "torchmetrics")
+def direction_in(trainer: Trainer, monitor: str) -> Direction | None:
+    """Return the direction of a metric that has been logged. This is a collective call."""
+    declared = declared_direction(trainer, monitor)
+    higher, lower = ranks.sums(trainer, [declared is True, declared is False])
+    watched = watched_metrics(other_callbacks.callbacks_of(trainer))
+    return infer_direction(monitor, higher > 0 if higher or lower else None, watched.get(monitor, ()))
 
 
-def warn_of_mode(monitor: str, mode: str, declared: bool | None, warn: Callable[[str], object]) -> bool:
-    """Warn of a mode that goes against the metric, and say whether it did."""
-    higher, source = direction(monitor, declared)
-    if is_wrong := higher is not None and higher != (mode == "max"):
-        warn(
-            f"The mode for {monitor!r} is {mode!r}, but by {source} {'higher' if higher else 'lower'} is better. "
-            f"Pass mode={'max' if higher else 'min'!r}, unless you mean it."
-        )
-    return is_wrong
+def check_early_stopping(trainer: Trainer, plateau: Plateau, cools: bool, warn: Warner | None) -> None:
+    """Refuse an `EarlyStopping` that would end the run before the first cut is used.
 
-
-def _by_name(monitor: str) -> bool | None:
-    words = re.findall(r"[a-z]+\d?", monitor.lower())
-    if {"neg", "negative", "minus"} & set(words):
-        return None
-    if any(map(_LOW_IS_GOOD.fullmatch, words)):
-        return False
-    return any(map(_HIGH_IS_GOOD.fullmatch, words)) or None
-
-
-def check_early_stopping(trainer: Trainer, plateau: Plateau, cools: bool, warn: Warner) -> None:
-    """Warn if `EarlyStopping` would end the run before the first cut is used."""
+    A run that is under way passes `warn`, and goes on.
+    """
     starts_with_cooldown = cools and not plateau.max_cuts  # That holds `EarlyStopping` back, if they come together.
     needed = plateau.patience + (1 if starts_with_cooldown else 2)
     held_back = trainer.min_steps or (trainer.min_epochs or 0) > needed
@@ -63,10 +49,13 @@ def check_early_stopping(trainer: Trainer, plateau: Plateau, cools: bool, warn: 
         margin = abs(stopper.min_delta) if plateau.threshold_mode == "abs" else 0
         as_strict = plateau.threshold <= max(margin, _NEGLIGIBLE_THRESHOLD)
         as_often = trainer.val_check_interval == 1.0 or not internals.stops_at_epoch_ends(stopper)
-        same_goal = (stopper.monitor, stopper.mode) == (plateau.monitor, plateau.mode)
+        same_goal = stopper.monitor == plateau.monitor and plateau.mode in (None, stopper.mode)
         if same_goal and as_strict and as_often and stopper.patience < needed:
-            warn(
+            message = (
                 f"EarlyStopping(patience={stopper.patience}) ends the run before Plateau(patience={plateau.patience}) "
                 f"has any effect, since both watch {plateau.monitor!r}. Give EarlyStopping a patience of at least "
-                f"{needed}, or replace it with Plateau's max_cuts."
+                f"{needed}, lower that of Plateau, or replace EarlyStopping with Plateau's max_cuts."
             )
+            if warn is None:
+                raise ValueError(message)
+            warn(message, topic=f"no reading of {plateau.monitor}")

@@ -14,12 +14,11 @@ def _trackers(trainer: Trainer) -> list[Any]:
     return [trainer.fit_loop.epoch_progress.total, trainer.fit_loop.epoch_progress.current]
 
 
-def mend(trainer: Trainer) -> bool:
-    """Count the running epoch as started. Return whether Lightning had not done so."""
-    uncounted = [each for each in _trackers(trainer) if each.started == each.ready == each.processed]
-    for tracker in uncounted:
-        tracker.started = tracker.ready = tracker.processed + 1
-    return bool(uncounted)
+def mend(trainer: Trainer) -> None:
+    """Count the running epoch as started."""
+    for tracker in _trackers(trainer):
+        if tracker.started == tracker.ready == tracker.processed:
+            tracker.started = tracker.ready = tracker.processed + 1
 
 
 def uncount_extra_epoch(trainer: Trainer, epochs_done: int, *, in_batch: bool) -> None:

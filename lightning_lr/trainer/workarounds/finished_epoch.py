@@ -2,6 +2,7 @@
 
 It does so under `max_steps`, from `on_train_epoch_start`, and from the last batch of a stream or of a loader that
 then grows. The result is an epoch that is empty, has one batch, or counts its batches on from the last.
+From the last batch of any loader, it starts the next epoch without `on_train_epoch_start`.
 Seen from Lightning 2.4 to 2.6.6.
 """
 
@@ -21,6 +22,8 @@ def move_on(trainer: Trainer, epoch_is_over: bool) -> None:
     if getattr(loop, "restarted_on_train_batch_end", False):
         batches.increment_completed()
         loop._batches_that_stepped += 1
+        if epochs.total.started == epochs.total.processed:  # It has closed the epoch, but would not open the next.
+            _forget_restart(fit_loop)
     elif epochs.total.started > epochs.total.processed:
         return  # Its validation or its closing hooks are still to come.
     else:

@@ -1,5 +1,6 @@
 """Each use of Lightning's private attributes, pinned against its public behaviour."""
 
+import contextlib
 import pickle
 
 import pytest
@@ -33,11 +34,16 @@ def test_listen_to_logging():
     logged, reads = [], []
 
     def listen(trainer):
-        internals.listen_to_logging(trainer, lambda: reads.append(1), lambda step, _: logged.append(step))
+        def around(metrics):
+            if trainer.training and internals.is_logging_a_batch(trainer):
+                logged.append((internals.logged_step(trainer), *metrics))
+            return contextlib.nullcontext()
+
+        internals.listen_to_logging(trainer, lambda: reads.append(1), around)
 
     options = {"batches": 8, "max_epochs": 1, "accumulate_grad_batches": 2, "log_every_n_steps": 2}
     trainer = fit(on("on_train_start", listen), logger=CSVLogger("csv"), **options)
-    assert logged == [1, 3]
+    assert logged == [(1, "train_loss"), (3, "train_loss")]
     assert (trainer.callback_metrics["val_loss"], reads) == (1, [1])
     internals.stop_listening(trainer)
     assert (trainer.callback_metrics["val_loss"], reads) == (1, [1])

@@ -191,7 +191,11 @@ def test_skipped_updates_count_as_steps(model, scaled, moved):
 @pytest.mark.parametrize(("interval", "moved"), [("step", 2 + 4 - 15 / 6), ("epoch", 2 + 4 * 0.5)])
 def test_minus_one_ends_the_epoch(interval, moved):
     model = Troubled("skip")
-    fit(ScheduleCallback(Linear(length=6 if interval == "step" else 2), interval=interval), model=model, max_epochs=2)
+    fit(
+        ScheduleCallback(Linear(length=6 if interval == "step" else 2), interval=interval, on_change="keep"),
+        model=model,
+        max_epochs=2,
+    )
     assert model.weights[0][0].item() == pytest.approx(-moved)
 
 
@@ -210,13 +214,14 @@ def test_lbfgs_starts_each_step_with_the_scheduled_rate():
 )
 def test_another_writer_gets_one_warning_and_no_say(hook):
     def write(trainer):
-        trainer.optimizers[0].param_groups[1]["lr"] = 7.0
+        if trainer.global_step >= 12:
+            trainer.optimizers[0].param_groups[1]["lr"] = 7.0
 
-    options = {"batches": 2, "max_epochs": 2}
+    options = {"batches": 4, "max_epochs": 4}
     with pytest.warns(UserWarning, match="group 'body'.*groups=") as caught:
         trainer = fit(ScheduleCallback(Linear()), on(hook, write), model=Toy({"head": 1.0, "body": 1.0}), **options)
     assert sum("lightning_lr" in str(warning.message) for warning in caught) == 1
-    assert used(trainer.optimizers[0], 1) == FALL
+    assert used(trainer.optimizers[0], 1) == [1 - t / 16 for t in range(16)]
     trainer = fit(
         ScheduleCallback(Linear(), groups="head"), on(hook, write), model=Toy({"head": 1.0, "body": 1.0}), **options
     )

@@ -111,15 +111,15 @@ def test_a_late_group_joins_the_curve_and_resumes_on_either_side(joiner, warmup)
 
 
 @needs_lightning("2.5")
-def test_a_skipped_hook_that_might_have_added_a_group_is_reported():
+def test_the_hook_that_adds_a_group_runs_after_a_resume_at_an_epochs_last_batch():
     class Late(TwoParts):
         def on_train_epoch_start(self):
             if self.current_epoch == 1:
                 unfreeze(self.trainer)
 
     path = checkpoint_at(4, ScheduleCallback(), model=Late(), val=None, max_epochs=2)
-    with pytest.warns(UserWarning, match="skips on_train_epoch_start for epoch 1"):
-        fit(ScheduleCallback(), model=Late(), val=None, max_epochs=2, ckpt=path)
+    trainer = fit(ScheduleCallback(), model=Late(), val=None, max_epochs=2, ckpt=path)
+    assert len(used(trainer.optimizers[0], 1)) == 4
 
 
 def test_a_group_added_by_the_module_just_before_its_update_is_logged_too():

@@ -68,8 +68,7 @@ def test_a_tensor_rate_after_the_fit_is_saved_in_plain_values():
 def test_a_branch_for_more_groups_than_its_trunk_had():
     path = checkpoint_at(4, ScheduleCallback(groups="a"), model=Toy(TWO), max_steps=4)
     rule = ScheduleCallback(cooldown=Cooldown(4, when="resume", shape="linear"))
-    with pytest.warns(UserWarning, match="now also sets lr/b"):
-        trainer = fit(rule, model=Toy(TWO), max_steps=9, ckpt=path)
+    trainer = fit(rule, model=Toy(TWO), max_steps=9, ckpt=path)
     assert used(trainer.optimizers[0], 1) == close([0.1, 0.075, 0.05, 0.025])
 
 
@@ -132,5 +131,9 @@ def test_an_optimizer_replaced_by_one_that_carries_the_rate(groups, hook):
 def test_a_tensor_that_cannot_hold_the_rate():
     with pytest.raises(ValueError, match=r"torch.int64.*torch.tensor\(1.0\)"):
         fit(ScheduleCallback(Linear()), model=Toy([torch.tensor(1)]), max_steps=2)
-    with pytest.warns(UserWarning, match="bfloat16, which rounds"):
-        ScheduledLR(plain_optimizer(torch.tensor(1.0, dtype=torch.bfloat16)), Constant())
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_16_bit_tensor_does_not_round_the_rate(dtype):
+    values = rates(ScheduleCallback(Linear(), peak=1e-8), model=Toy([torch.tensor(1.0, dtype=dtype)]), max_steps=3)
+    assert values == pytest.approx([1e-8, 2e-8 / 3, 1e-8 / 3], rel=1e-6, abs=0)

@@ -5,11 +5,25 @@ from functools import partial
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
-from torch.optim.lr_scheduler import CyclicLR, LambdaLR, OneCycleLR, ReduceLROnPlateau, StepLR
+from torch.optim.lr_scheduler import CyclicLR, LambdaLR, LRScheduler, OneCycleLR, ReduceLROnPlateau, StepLR
 
-from lightning_lr import Constant, Linear, Plateau, ScheduleCallback, ScheduledLR
+from lightning_lr import Constant, Function, Linear, Plateau, ScheduleCallback, ScheduledLR, find_peak
 from tests.frozen.cases import Growing
-from tests.harness import FALL, Stock, Toy, at_step, checkpoint_at, close, fit, rates, stock_plateau, told, used
+from tests.harness import (
+    FALL,
+    Stock,
+    Toy,
+    at_step,
+    checkpoint_at,
+    close,
+    every_step,
+    fit,
+    loader,
+    rates,
+    stock_plateau,
+    trainer_with,
+    used,
+)
 
 
 def each_step(factory):
@@ -23,7 +37,7 @@ def replacing(schedule=None, **options):
 @pytest.mark.parametrize(
     "scheduler",
     [
-        each_step(partial(LambdaLR, lr_lambda=lambda step: step / 100)),
+        each_step(partial(LambdaLR, lr_lambda=lambda step: min(step / 100, 1))),
         each_step(partial(OneCycleLR, max_lr=1.0, total_steps=2, cycle_momentum=False)),
         each_step(partial(CyclicLR, base_lr=0.01, max_lr=1.0, cycle_momentum=False)),
         each_step(partial(ScheduledLR, schedule=Constant(warmup=100))),
@@ -54,7 +68,7 @@ def test_the_module_may_step_it_and_read_it():
 
 
 def test_a_group_that_no_rule_owns_is_not_left_in_the_dropped_warmup():
-    model = Stock(each_step(partial(LambdaLR, lr_lambda=lambda step: 0.0)), [1.0, 0.1])
+    model = Stock(each_step(partial(LambdaLR, lr_lambda=lambda step: min(step / 9, 1))), [1.0, 0.1])
     assert used(fit(replacing(groups=0), model=model, max_steps=2).optimizers[0], 1) == [0.1, 0.1]
 
 
@@ -72,11 +86,9 @@ def test_peak_sets_the_highest_group_and_keeps_the_ratios():
         assert run(0.1, ckpt=path) == close([0.0025, 0.00125, 0.05, 0.025])
 
 
-def test_peak_with_a_late_group_and_with_absolute_rates():
+def test_peak_with_a_late_group():
     path = checkpoint_at(4, ScheduleCallback(peak=0.5), model=Growing(), max_steps=5)
     assert used(fit(ScheduleCallback(peak=0.5), model=Growing(), max_steps=5, ckpt=path).optimizers[0], 1) == [0.05]
-    with pytest.warns(UserWarning, match="peak= has no effect"):
-        fit(ScheduleCallback(partial(OneCycleLR, max_lr=0.1, total_steps=9), peak=0.5), max_steps=1)
 
 
 @pytest.fixture
@@ -103,9 +115,83 @@ def test_without_a_plateau_rule_the_jump_is_told(twice_cut):
 @pytest.mark.parametrize(("batches", "steps"), [(4, 8), (1000, 30)])
 def test_a_scheduled_lr_that_lightning_steps_once_an_epoch(batches, steps):
     model = Stock(partial(ScheduledLR, schedule=Linear(warmup=10), total_steps=100))
-    with pytest.warns(UserWarning, match='several updates.*"interval": "step"') as caught:
+    with pytest.raises(ValueError, match='once an epoch.*"interval": "step"'):
         fit(model=model, batches=batches, max_steps=steps)
-    assert len(told(caught)) == 1
+    assert model.global_step <= 1
+
+
+def test_a_scheduled_lr_whose_length_is_the_epochs_may_be_stepped_so():
+    model = Stock(partial(ScheduledLR, schedule=Linear(), total_steps=2))
+    assert rates(model=model, batches=30, max_epochs=2) == [1] * 30 + [0.5] * 30
+
+
+def noam(step):
+    return min((step + 1) ** -0.5, (step + 1) * 400**-1.5) / 25
+
+
+class WarmsUpToATarget(LRScheduler):
+    def get_lr(self):
+        return [base + (1e-3 - base) * min(self.last_epoch / 30, 1) for base in self.base_lrs]
+
+
+@pytest.mark.parametrize("interval", ["step", "epoch"])
+@pytest.mark.parametrize(
+    ("factory", "own", "peaks"),
+    [
+        (partial(LambdaLR, lr_lambda=noam), [1.0, 0.5], [0.002, 0.001]),
+        (partial(LambdaLR, lr_lambda=lambda step: min(1 + step, 10)), [1e-4, 1e-5], [1e-3, 1e-4]),
+        (partial(LambdaLR, lr_lambda=lambda step: 0.1), [1.0, 0.5], [0.1, 0.05]),
+        (partial(LambdaLR, lr_lambda=lambda step: 1 + step), [1.0, 0.5], [2, 1]),
+        (WarmsUpToATarget, [1e-4, 1e-5], [1e-3, 1e-3]),
+    ],
+)
+def test_the_peak_is_the_highest_rate_that_the_dropped_scheduler_would_reach(factory, own, peaks, interval):
+    def run(*callbacks, **options):
+        model = Stock(lambda optimizer: {"scheduler": factory(optimizer), "interval": interval}, own)
+        options |= {"model": model, "batches": 1, "max_steps": 2, "max_epochs": 2}
+        optimizer = fit(replacing(), *callbacks, **options).optimizers[0]
+        return [used(optimizer, group)[-1] for group in (0, 1)]
+
+    assert run(every_step()) == run(ckpt="steps/step=1.ckpt") == close([peak / 2 for peak in peaks])
+
+
+def test_timms_scheduler_is_stepped_in_its_own_way(timm):
+    model = Stock(each_step(partial(timm.CosineLRScheduler, t_initial=10, warmup_t=5, t_in_epochs=False)))
+    model.lr_scheduler_step = lambda scheduler, metric: scheduler.step_update(model.global_step)
+    assert rates(replacing(Constant()), model=model, max_steps=1) == close([0.8])
+
+
+def test_the_search_starts_from_that_peak():
+    model, trainer = Stock(each_step(partial(LambdaLR, lr_lambda=noam))), trainer_with(replacing(), max_steps=8)
+    with pytest.warns(UserWarning, match="No result"):
+        assert find_peak(trainer, model, loader(4), loader(1), cost=1).start == close(0.002)
+
+
+@pytest.mark.parametrize("schedule", [partial(LambdaLR, lr_lambda=noam), Function(noam)])
+def test_the_dropped_scheduler_given_again_keeps_its_rates(schedule):
+    model = Stock(each_step(partial(LambdaLR, lr_lambda=noam)))
+    assert rates(replacing(schedule), model=model, max_steps=4) == close(list(map(noam, range(4))))
+
+
+class NeedsAMetric(ReduceLROnPlateau):
+    def step(self, metrics, epoch=None):
+        super().step(metrics)
+
+
+@pytest.mark.parametrize(
+    "factory",
+    [
+        lambda model: partial(LambdaLR, lr_lambda=lambda _: noam(model.global_step)),
+        lambda model: partial(LambdaLR, lr_lambda=lambda step: step / 1e9),
+        lambda model: NeedsAMetric,
+    ],
+)
+def test_a_peak_that_cannot_be_found_is_asked_for(factory, monkeypatch):
+    monkeypatch.setattr("lightning_lr.control.tops.MOST_STEPS", 30_000)
+    model = Stock(lambda optimizer: {"scheduler": factory(model)(optimizer), "monitor": "val_loss"})
+    with pytest.raises(ValueError, match="peak="):
+        fit(replacing(), model=model, max_steps=4)
+    assert rates(replacing(peak=0.5), model=model, max_steps=2) == [0.5, 0.25]
 
 
 def test_a_parameter_that_is_unfrozen_but_in_no_optimizer():
@@ -116,5 +202,5 @@ def test_a_parameter_that_is_unfrozen_but_in_no_optimizer():
 
     unfreeze = at_step(2, lambda trainer: trainer.lightning_module.requires_grad_(True))
     assert rates(ScheduleCallback(), model=Partly(), max_steps=4) == [1] * 4
-    with pytest.warns(UserWarning, match="weights.2 was unfrozen.*include_frozen=True"):
+    with pytest.warns(UserWarning, match="weights.2 was unfrozen.*add_param_group"):
         fit(ScheduleCallback(), unfreeze, model=Partly(), max_steps=4)

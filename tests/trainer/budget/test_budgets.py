@@ -74,10 +74,10 @@ def test_a_ramp_of_batch_sizes():
     assert rates(on_80(), **run_of(*sizes)) == close([1 - sum(sizes[:t]) / 80 for t in range(7)])
 
 
-def test_a_spent_budget_stays_spent_until_it_is_raised():
+def test_a_spent_budget_stays_spent_until_it_is_raised(said):
     path = checkpoint_at(8, on_80(Constant()), **TENS)
-    with pytest.warns(UserWarning, match="spent its budget"):
-        assert rates(on_80(Constant()), ckpt=path, **TENS) == []
+    assert rates(on_80(Constant()), ckpt=path, **TENS) == []
+    assert "spent its budget" in " ".join(said)
     with pytest.warns(UserWarning, match="was 80 samples and is 100 samples"):
         assert rates(ScheduleCallback(Constant(), budget="100 samples"), ckpt=path, **TENS) == [1, 1]
 

@@ -1,16 +1,15 @@
 import pytest
 
 from lightning_lr import WSD, Chain, Constant, Cosine, Linear, Plateau, ScheduleCallback
-from tests.harness import AdamW, Toy, checkpoint_at, close, every_step, fit, rates, used
+from tests.harness import AdamW, Toy, checkpoint_at, close, every_step, fit, rates, says, used
 
 
 def resumed(path, schedule, match="plan differs", peak=1.0, max_steps=20, extra=(), model=None, **options):
-    """The rate at each step, under the one warning that a change must give."""
-    with pytest.warns(UserWarning, match=match) as caught:
+    """The rate at each step. The change is told: in a line if `on_change` is given, and otherwise in a warning."""
+    with says(match) if "on_change" in options else pytest.warns(UserWarning, match=match):
         values = rates(
             ScheduleCallback(schedule, **options), *extra, model=model or Toy([peak]), max_steps=max_steps, ckpt=path
         )
-    assert sum("plan differs" in str(warning.message) for warning in caught) == 1
     return dict(enumerate(values, max_steps - len(values)))
 
 
@@ -19,7 +18,6 @@ def halfway():
     return checkpoint_at(5, ScheduleCallback(Linear()), max_steps=10)
 
 
-@pytest.mark.filterwarnings("ignore:lightning_lr. The r(ate was 0|un ends at step 20)")  # Under "keep".
 @pytest.mark.parametrize(
     ("on_change", "formula", "message"),
     [
@@ -91,17 +89,12 @@ def test_a_longer_run_is_no_change_to_a_schedule_without_an_end():
     assert rates(ScheduleCallback(Constant(warmup=2)), max_steps=20, ckpt=path) == [1] * 15
 
 
-def test_another_batch_size_still_ends_the_curve_with_the_run():
-    path = checkpoint_at(4, ScheduleCallback(Linear()), max_epochs=3)
-    with pytest.warns(UserWarning, match="length was 12 steps and is 8"):
-        assert rates(ScheduleCallback(Linear()), batches=2, max_epochs=3, ckpt=path) == [0.5, 0.375, 0.25, 0.125]
-
-
 class TwoMetrics(Toy):
     def validation_step(self, batch, batch_idx):
         self.log_dict({"val_loss": 1.0, "other": 5.0}, batch_size=1)
 
 
+@pytest.mark.filterwarnings("ignore:lightning_lr. The mode for")
 @pytest.mark.parametrize(
     ("change", "at_12"), [({"monitor": "other"}, 0.5), ({"mode": "max"}, 0.5), ({"factor": 0.1}, 0.05)]
 )
@@ -116,13 +109,6 @@ def test_a_new_monitor_that_is_not_logged_is_an_error():
     path = checkpoint_at(5, ScheduleCallback(plateau=Plateau()), max_steps=20)
     with pytest.raises(ValueError, match="'typo', which was not logged"):
         resumed(path, None, plateau=Plateau("typo"))
-
-
-def test_a_monitor_that_is_no_longer_logged_warns():
-    path, model = checkpoint_at(5, ScheduleCallback(plateau=Plateau()), max_steps=20), Toy()
-    model.validation_step = lambda batch, batch_idx: None
-    with pytest.warns(UserWarning, match="'val_loss', which was not logged"):
-        fit(ScheduleCallback(plateau=Plateau()), model=model, max_steps=20, ckpt=path)
 
 
 def test_a_new_lr_scale_is_a_new_peak(halfway):
@@ -143,13 +129,13 @@ def test_the_optimizers_moments_are_kept():
     assert model.trainer.optimizers[0].state[model.weights[0]]["step"] == 20
 
 
-def test_a_restart_runs_the_launched_schedule_over_what_is_left():
+def test_a_restart_runs_the_launched_schedule_over_what_is_left(said):
     def restart():
         return ScheduleCallback(Linear(warmup=2), on_change="restart")
 
     ended = checkpoint_at(10, ScheduleCallback(Constant()), model=Toy(peaks=[0.1]), max_steps=10)
-    with pytest.warns(UserWarning, match="lightning_lr"):
-        again = fit(restart(), every_step("again"), model=Toy(peaks=[0.5]), ckpt=ended, max_steps=16)
+    again = fit(restart(), every_step("again"), model=Toy(peaks=[0.5]), ckpt=ended, max_steps=16)
+    assert "starts again from here" in " ".join(said)
     expected = [0.1, 0.3, 0.5, 0.375, 0.25, 0.125]
     assert used(again.optimizers[0]) == close(expected)
     for step in (11, 13):

@@ -10,7 +10,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from lightning_lr import Constant, Cooldown, Linear, Plateau, ScheduleCallback
 from tests.frozen.cases import Growing
-from tests.harness import SGD, Toy, at_step, checkpoint_at, close, fit, on, told, used
+from tests.harness import SGD, Toy, at_step, checkpoint_at, close, fit, on, used
 
 
 def from_csv(logger, key):
@@ -145,12 +145,58 @@ def test_mlflows_file_store_when_a_group_joins(monkeypatch):
     }
 
 
-def test_a_key_of_the_users_own_is_told_once():
+def calls_of(model, batches=10, val=None, **options):
+    """Each call that a logger gets in four epochs of a linear decay, as its step and its metrics."""
+    calls = []
+
+    class Recording(CSVLogger):
+        def log_metrics(self, metrics, step=None):
+            calls.append((step, metrics))
+
+    options |= {"batches": batches, "val": val, "logger": Recording("csv"), "max_epochs": 4}
+    fit(ScheduleCallback(Linear()), model=model, **options)
+    return calls
+
+
+def logging(own_step=False, **options):
+    class Model(Toy):
+        def training_step(self, batch, batch_idx):
+            if options:
+                self.log("loss", 1.0, batch_size=1, **options)
+            if own_step:
+                self.log("step", float(self.current_epoch), batch_size=1, **options)
+            return self.weights[0].sum()
+
+    return Model()
+
+
+def test_the_rate_travels_in_the_call_that_logs_the_loss():
+    calls = calls_of(logging(on_step=True), log_every_n_steps=1)
+    assert calls == [(t, {"loss": 1, "lr": close(1 - t / 40), "epoch": t // 10}) for t in range(40)]
+
+
+@pytest.mark.parametrize("every", [50, 10])
+@pytest.mark.parametrize("own_step", [False, True])
+def test_the_rate_stands_beside_a_loss_that_is_logged_by_epoch(own_step, every):
+    calls = calls_of(logging(own_step, on_step=False, on_epoch=True), log_every_n_steps=every)
+    last_steps = enumerate([9, 19, 29, 39])
+    assert calls == [(e if own_step else t, {"loss": 1, "lr": close(1 - t / 40), "epoch": e}) for e, t in last_steps]
+
+
+def test_no_point_lies_on_another_axis_than_the_modules_own():
+    calls = calls_of(logging(own_step=True, on_step=False, on_epoch=True), log_every_n_steps=3)
+    assert [step for step, _ in calls] == [0, 1, 2, 3]
+
+
+def test_the_rate_stands_beside_the_validation_loss_if_that_is_the_only_one():
+    calls = calls_of(logging(), val=1)
+    assert [(step, metrics["lr"]) for step, metrics in calls] == [(t, close(1 - t / 40)) for t in (9, 19, 29, 39)]
+
+
+def test_a_key_of_the_users_own_stays_theirs():
     model = Toy()
-    model.on_train_batch_start = lambda *args: model.log("lr", 1.0)
-    with pytest.warns(UserWarning, match="Your code logs 'lr'") as caught:
-        fit(ScheduleCallback(), model=model, logger=CSVLogger("csv"), log_every_n_steps=1, max_steps=4)
-    assert len(told(caught)) == 1
+    model.on_train_batch_start = lambda *args: model.log("lr", 7.0)
+    assert [metrics["lr"] for _, metrics in calls_of(model, batches=1, log_every_n_steps=1)] == [7] * 4
 
 
 @pytest.mark.parametrize("saves_its_own", [False, True])

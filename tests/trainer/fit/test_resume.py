@@ -158,7 +158,7 @@ class EpochLoss(Toy):
 
 
 @pytest.mark.parametrize("val", [None, 2])
-def test_a_reading_that_cannot_be_recovered_warns_and_only_then(val):
+def test_a_reading_that_cannot_be_recovered_is_told_and_only_then(val, said):
     def run(*callbacks, **options):
         plan = ScheduleCallback(plateau=Plateau("epoch_loss", factor=0.5, patience=0))
         return rates(plan, *callbacks, model=EpochLoss(), val=val, max_epochs=4, **options)
@@ -166,8 +166,9 @@ def test_a_reading_that_cannot_be_recovered_warns_and_only_then(val):
     expected = run(every_step(), ModelCheckpoint("epochs", "{step}", save_top_k=-1, save_on_train_epoch_end=True))
     assert run(ckpt="epochs/step=8.ckpt") == expected[8:] == [0.5] * 4 + [0.25] * 4
     assert run(ckpt="steps/step=6.ckpt") == expected[6:]
-    with pytest.warns(UserWarning, match="missed the validation at step 8.*save_on_train_epoch_end=True"):
-        run(ckpt="steps/step=8.ckpt")
+    assert "missed" not in " ".join(said)
+    run(ckpt="steps/step=8.ckpt")
+    assert "missed the reading at step 8" in " ".join(said)
 
 
 def test_within_an_epoch_of_changed_accumulation():

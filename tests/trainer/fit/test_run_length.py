@@ -7,6 +7,7 @@ from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from torch.utils.data import DataLoader
 
 from lightning_lr import (
+    WSD,
     Chain,
     Constant,
     Cosine,
@@ -20,7 +21,7 @@ from lightning_lr import (
     ScheduleCallback,
     Step,
 )
-from tests.harness import Stream, Toy, at_step, close, every_step, loader, rates, save_at, told
+from tests.harness import Stream, Toy, at_step, close, every_step, loader, rates, save_at, says
 
 
 class Sized(Stream):
@@ -42,9 +43,8 @@ def reloading(*sizes):
 
 
 def differing(schedule, *callbacks, match="differed from its plan", **options):
-    with pytest.warns(UserWarning, match=match) as caught:
+    with says(match):
         values = rates(*callbacks, ScheduleCallback(schedule), **{"max_epochs": 3, **options})
-    assert len(told(caught)) == 1
     return values
 
 
@@ -61,7 +61,6 @@ def test_a_shorter_run(cause):
     assert values == close([1 - t / 24 for t in range(4)] + [1 - t / 12 for t in range(4, 12)])
 
 
-@pytest.mark.filterwarnings("ignore:lightning_lr. At step 4")
 @pytest.mark.parametrize("step", [4, 8])
 @pytest.mark.parametrize(
     ("cause", "hook"),
@@ -174,14 +173,11 @@ def test_a_warmup_in_epochs_where_the_module_seldom_updates():
     assert values == [0, 1 / 8] + [1] * 8
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"schedule": Constant(warmup="2 steps"), "interval": "epoch"},
-        {"schedule": Constant(warmup="1%")},
-        {"new_group_warmup": "0.01ep"},
-    ],
-)
-def test_a_length_that_rounds_to_nothing_is_told(options):
+@pytest.mark.parametrize("options", [{"schedule": Constant(warmup="1%")}, {"new_group_warmup": "0.01ep"}])
+def test_a_length_of_under_half_a_step_is_none(options):
+    assert rates(ScheduleCallback(**options), batches=8, max_epochs=2) == [1] * 16
+
+
+def test_a_length_of_under_half_an_epoch_is_told():
     with pytest.warns(UserWarning, match="rounds to nothing"):
-        assert rates(ScheduleCallback(**options), batches=8, max_epochs=2) == [1] * 16
+        assert rates(ScheduleCallback(WSD("2 steps"), interval="epoch"), batches=8, max_epochs=2) == [1] * 16

@@ -71,13 +71,13 @@ def test_an_interrupted_run_ends_with_the_same_weights(kind, saver):
         assert run(ckpt=f"steps/step={step}.ckpt") == whole, step
 
 
-def test_a_snapshot_that_is_gone_is_told_and_the_cut_is_still_made():
+def test_a_snapshot_that_is_gone_is_told_and_the_cut_is_still_made(said):
     fit(ScheduleCallback(plateau=plateau()), every_step(), model=Wandering(), batches=2, max_epochs=3)
     saved = torch.load("steps/step=5.ckpt")
     del saved["lightning_lr_best"]
     torch.save(saved, "bare.ckpt")
-    with pytest.warns(UserWarning, match="snapshot of the best 'val_loss' is gone"):
-        trainer = fit(ScheduleCallback(plateau=plateau()), model=Wandering(), batches=2, max_epochs=4, ckpt="bare.ckpt")
+    trainer = fit(ScheduleCallback(plateau=plateau()), model=Wandering(), batches=2, max_epochs=4, ckpt="bare.ckpt")
+    assert "snapshot of the best 'val_loss' is gone" in " ".join(said)
     assert (used(trainer.optimizers[0]), trainer.lightning_module.count) == ([1, 0.5, 0.5], 8)
 
 
@@ -129,11 +129,25 @@ def test_a_stall_at_the_floor_restores_too():
     assert (used(trainer.optimizers[0]), trainer.lightning_module.count) == ([1] * 6, 4)
 
 
+@pytest.mark.parametrize("resumed_at", [None, 3, 5])
+def test_the_best_reading_comes_back_though_it_won_by_less_than_the_threshold(resumed_at):
+    def run(*callbacks, **options):
+        model, rule = Wandering(), ScheduleCallback(plateau=plateau(threshold=0.05, patience=1))
+        model.metric = lambda module: [0.673, 0.648, 0.7][module.global_step // 2 - 1]
+        fit(rule, *callbacks, model=model, batches=2, max_epochs=3, **options)
+        return model.count.item(), [(event["kind"], event["best"]) for event in rule.events]
+
+    result = run(every_step())
+    expected = 4, [("plateau_cut", pytest.approx(0.673)), ("best_restored", pytest.approx(0.648))]
+    assert (run(ckpt=f"steps/step={resumed_at}.ckpt") if resumed_at else result) == expected
+
+
+@pytest.mark.filterwarnings("ignore:lightning_lr. The mode for")
 @pytest.mark.parametrize("resumed", [False, True])
 def test_two_rules_on_one_metric_each_restore_their_own_best(resumed):
     def run(*callbacks, **options):
-        """The second rule ignores gains under 25%, so its best is the first reading and not the second."""
-        plateaus = plateau(), plateau(threshold=0.25, patience=2)
+        """The second rule takes a higher reading for better, so its best is the first reading and not the second."""
+        plateaus = plateau(), plateau(mode="max", patience=2)
         rules = [ScheduleCallback(groups=index, plateau=each) for index, each in enumerate(plateaus)]
         model, counts = Wandering(), {}
         model.peaks, model.metric = (1.0, 1.0), lambda module: [1, 0.8, 0.9, 0.79][module.global_step // 2 - 1]
@@ -199,6 +213,5 @@ def test_a_restore_that_is_due_in_a_checkpoint_is_made_under_a_new_plan_too():
     saver = ModelCheckpoint("ranked", "{val_loss:.2f}", "val_loss", save_top_k=-1)
     fit(ScheduleCallback(plateau=plateau()), saver, model=Wandering(), batches=2, max_epochs=3)
     model, rule = Wandering(), ScheduleCallback(Constant(warmup=1), plateau=plateau(), on_change="restart")
-    with pytest.warns(UserWarning, match="on_change='restart'"):
-        fit(rule, model=model, batches=2, max_steps=8, ckpt="ranked/val_loss=0.90.ckpt")
+    fit(rule, model=model, batches=2, max_steps=8, ckpt="ranked/val_loss=0.90.ckpt")
     assert model.count == 4 + 2

@@ -5,7 +5,20 @@ import torch
 import torchmetrics
 
 from lightning_lr import Constant, Linear, Plateau, ScheduleCallback
-from tests.harness import Toy, at_step, close, fit, loader, rates, save_at, stop, trainer_with, used
+from tests.harness import (
+    Toy,
+    at_step,
+    checkpoint_at,
+    close,
+    every_step,
+    fit,
+    loader,
+    rates,
+    save_at,
+    stop,
+    trainer_with,
+    used,
+)
 
 
 def halving(schedule=None, monitor="val_loss", patience=0, interval=None, **settings):
@@ -170,3 +183,41 @@ def test_validation_that_is_switched_off_is_named(options, monitor, step):
     with pytest.raises(ValueError, match="validation is switched off"):
         fit(halving(monitor=monitor), model=model, max_epochs=2, **options)
     assert model.global_step == step
+
+
+@pytest.mark.parametrize("options", [{}, {"val": None}, {"val_check_interval": 2}])
+@pytest.mark.parametrize("monitor", ["train/loss", "train/loss_epoch"])
+def test_a_metric_that_is_logged_by_step_and_by_epoch_is_read_as_its_mean(monitor, options):
+    class Both(Toy):
+        def training_step(self, batch, batch_idx):
+            offset = (batch_idx - 1.5) * self.current_epoch  # The last batch only ever gets worse.
+            self.log("train/loss", [3, 2, 2, 2, 1][self.current_epoch] + offset, on_step=True, on_epoch=True)
+            return super().training_step(batch, batch_idx)
+
+    assert rates(halving(monitor=monitor), model=Both(), max_epochs=5, **options)[::4] == [1, 1, 1, 0.5, 0.25]
+
+
+class Sometimes(Toy):
+    def __init__(self, *epochs):
+        super().__init__()
+        self.epochs = epochs
+
+    def validation_step(self, batch, batch_idx):
+        if self.current_epoch in self.epochs:
+            super().validation_step(batch, batch_idx)
+
+
+@pytest.mark.parametrize(("saved_at", "refused_at"), [(9, 12), (5, 16)])
+def test_a_strict_rule_whose_metric_is_gone_after_a_resume(saved_at, refused_at):
+    path, model = checkpoint_at(saved_at, halving(), max_epochs=3), Sometimes()
+    with pytest.raises(ValueError, match="'val_loss', which was not logged"):
+        fit(halving(), model=model, max_epochs=9, ckpt=path)
+    assert model.global_step == refused_at
+
+
+@pytest.mark.parametrize("saved_at", [5, 9, 17])
+def test_a_metric_of_some_validations_is_not_taken_for_gone(saved_at):
+    def run(*callbacks, **options):
+        return rates(halving(), *callbacks, model=Sometimes(0, 3, 6), max_epochs=8, **options)
+
+    assert run(every_step())[saved_at:] == run(ckpt=f"steps/step={saved_at}.ckpt")

@@ -1,10 +1,12 @@
 import math
 import warnings
+from functools import partial
 
 import pytest
 import torch
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
-from torchmetrics import MeanSquaredError, R2Score
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torchmetrics import MeanMetric, MeanSquaredError, R2Score
 
 from lightning_lr import Constant, Cooldown, Linear, Plateau, ScheduleCallback, ScheduledLR
 from lightning_lr.__main__ import main
@@ -57,11 +59,11 @@ def test_cuts_that_the_floor_makes_void_count():
     assert rates(halving(max_cuts=3, min_factor=0.5), batches=1, max_epochs=20) == [1, 1, 0.5, 0.5, 0.5]
 
 
-def test_an_ended_run_stays_ended_until_max_cuts_is_raised(capsys):
+def test_an_ended_run_stays_ended_until_max_cuts_is_raised(capsys, said):
     options = {"batches": 1, "max_epochs": 20}
     fit(halving(max_cuts=1), ModelCheckpoint("saved", "end"), **options)
-    with pytest.warns(UserWarning, match="stalled after its last cut"):
-        assert rates(halving(max_cuts=1), ckpt="saved/end.ckpt", **options) == []
+    assert rates(halving(max_cuts=1), ckpt="saved/end.ckpt", **options) == []
+    assert "stalled after its last cut" in " ".join(said)
     with pytest.warns(UserWarning, match="plan differs"):
         assert rates(halving(max_cuts=2), ckpt="saved/end.ckpt", **options) == [0.5, 0.25]
     assert main(["explain", "saved/end.ckpt"]) == 0
@@ -102,17 +104,19 @@ def warned(*callbacks, **options):
     return told(caught)
 
 
-@pytest.mark.parametrize(("patience", "cut_is_used"), [(3, False), (4, True)])
-def test_early_stopping_is_told_where_no_cut_would_be_used(patience, cut_is_used):
-    model, rule = Toy(), ScheduleCallback(plateau=Plateau(patience=2))
-    found = warned(rule, EarlyStopping("val_loss", patience=patience), model=model, max_epochs=20)
-    assert (0.1 in used(model.trainer.optimizers[0])) == cut_is_used
-    assert ["a patience of at least 4" in each for each in found] == [True] * (not cut_is_used)
+def test_early_stopping_is_refused_where_no_cut_would_be_used():
+    def run(patience):
+        rule = ScheduleCallback(plateau=Plateau(patience=2))
+        return rates(rule, EarlyStopping("val_loss", patience=patience), batches=1, max_epochs=20)
+
+    with pytest.raises(ValueError, match="a patience of at least 4"):
+        run(3)
+    assert run(4) == [1, 1, 1, 1, 0.1]
 
 
 def test_early_stopping_with_the_two_defaults_and_on_another_metric():
-    (warning,) = warned(ScheduleCallback(plateau=Plateau()), EarlyStopping("val_loss"))
-    assert "EarlyStopping(patience=3) ends the run before Plateau(patience=10)" in warning
+    with pytest.raises(ValueError, match=r"EarlyStopping\(patience=3\) ends the run before Plateau\(patience=10\)"):
+        fit(ScheduleCallback(plateau=Plateau()), EarlyStopping("val_loss"), max_epochs=2)
     assert warned(ScheduleCallback(plateau=Plateau()), EarlyStopping("train_loss")) == []
     assert warned(ScheduleCallback(plateau=Plateau(threshold=0.1)), EarlyStopping("val_loss")) == []
 
@@ -144,3 +148,61 @@ class Logging(Toy):
 def test_a_mode_against_the_metric_is_told_once(key, metric, wrong, mode):
     found = warned(ScheduleCallback(plateau=Plateau(key, mode=mode)), model=Logging(key, metric and metric()))
     assert [f"The mode for {key!r} is {mode!r}" in each for each in found] == [True] * (mode == wrong)
+
+
+class Rising(Toy):
+    """Its metric gets higher at each of the first four validations, and then stays."""
+
+    def __init__(self, key, higher_is_better=None):
+        super().__init__()
+        self.key, self.scorer = key, None
+        if higher_is_better is not None:
+            self.scorer = type("Score", (MeanMetric,), {"higher_is_better": higher_is_better})()
+
+    def validation_step(self, batch, batch_idx):
+        value = float(min(self.current_epoch, 3))
+        if self.scorer is not None:
+            self.scorer.update(value)
+        self.log(self.key, value if self.scorer is None else self.scorer, batch_size=1)
+
+
+AS_MAX, AS_MIN = [1, 1, 1, 1, 1, 0.5], [1, 1, 0.5, 0.25, 0.125, 0.0625]
+
+
+@pytest.mark.parametrize(
+    ("key", "declared", "watching", "expected"),
+    [
+        ("val_acc", None, None, AS_MAX),
+        ("val_acc", None, "min", AS_MAX),
+        ("val_loss", None, None, AS_MIN),
+        ("score", True, None, AS_MAX),
+        ("val_acc", False, None, AS_MIN),
+        ("score", None, "max", AS_MAX),
+        ("score", None, "min", AS_MIN),
+    ],
+)
+@pytest.mark.parametrize("torchs", [False, True])
+def test_the_mode_follows_from_the_metric_fresh_and_resumed(key, declared, watching, expected, torchs):
+    def run(*callbacks, **options):
+        rule = halving(monitor=key)
+        if torchs:
+            rule = ScheduleCallback(partial(ReduceLROnPlateau, factor=0.5, patience=0), plateau=Plateau(key))
+        watchers = [EarlyStopping(key, mode=watching, patience=99)] if watching else []
+        return rates(rule, *watchers, *callbacks, model=Rising(key, declared), batches=1, max_epochs=6, **options)
+
+    assert run(every_step()) == expected
+    assert run(ckpt="steps/step=5.ckpt") == expected[5:]
+
+
+def test_a_metric_that_has_only_risen_is_told_of_before_its_first_cut():
+    model = Rising("score")
+    with pytest.raises(UserWarning, match='only risen.*mode="max"'):
+        fit(halving(monitor="score"), model=model, batches=1, max_epochs=6)
+    assert used(model.trainer.optimizers[0]) == [1, 1]
+    assert len(warned(halving(monitor="score"), model=Rising("score"), max_epochs=6)) == 1
+    assert rates(halving(monitor="score", mode="min"), model=Rising("score"), batches=1, max_epochs=6) == AS_MIN
+
+
+def test_spelling_out_the_mode_in_use_is_no_change_of_plan():
+    fit(halving(), every_step(), batches=1, max_epochs=3)
+    assert rates(halving(mode="min"), batches=1, max_epochs=4, ckpt="steps/step=3.ckpt") == [0.25]

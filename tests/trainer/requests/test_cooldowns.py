@@ -41,10 +41,10 @@ def test_a_branch_falls_and_stops(trunk, settings, expected):
     assert rates(cooling(when="resume", **settings), max_epochs=-1, ckpt=trunk) == close(expected)
 
 
-def test_a_branch_starts_from_the_value_in_use_even_if_the_run_got_longer():
+def test_a_branch_starts_from_the_value_in_use_even_if_the_run_got_longer(said):
     path = checkpoint_at(5, ScheduleCallback(Linear()), max_steps=10)
-    with pytest.warns(UserWarning, match="was 0.5 and is now 0.5"):
-        assert rates(cooling(4, Linear(), when="resume"), max_steps=100, ckpt=path) == [rate / 2 for rate in FALL]
+    assert rates(cooling(4, Linear(), when="resume"), max_steps=100, ckpt=path) == [rate / 2 for rate in FALL]
+    assert "was 0.5 and is now 0.5" in " ".join(said)
 
 
 def test_a_branch_from_a_checkpoint_made_without_this_library():
@@ -78,10 +78,10 @@ def test_an_interrupted_cooldown_continues(trunk, again):
     assert rates(again(), max_steps=99, ckpt="branch/step=12.ckpt") == FALL[2:]
 
 
-def test_after_a_finished_cooldown(trunk):
+def test_after_a_finished_cooldown(trunk, said):
     path = checkpoint_at(14, cooling(when="resume"), folder="branch", max_steps=99, ckpt=trunk)
-    with pytest.warns(UserWarning, match="stops here"):
-        assert rates(cooling(when="resume"), max_steps=99, ckpt=path) == []
+    assert rates(cooling(when="resume"), max_steps=99, ckpt=path) == []
+    assert "stops here" in " ".join(said)
     with pytest.warns(UserWarning, match="schedule takes over"):
         assert rates(ScheduleCallback(), max_steps=16, ckpt=path) == [1, 1]
 

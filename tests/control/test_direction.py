@@ -1,0 +1,23 @@
+import pytest
+
+from lightning_lr import Constant, Plateau, ScheduledLR
+from lightning_lr.control.direction import infer_direction
+from tests.harness import current, plain_optimizer
+
+NAMES = {
+    "max": ["val_acc", "valAcc", "val/top1", "acc@5", "val/mAP50", "MulticlassF1Score", "val_mIoU", "eval_rougeL"],
+    "min": ["val_loss", "dice_loss", "valLoss", "val_logloss", "top1_error", "val/RMSE", "test_wer"],
+    None: ["score", "neg_loss", "acceleration", "heatmap"],
+}
+
+
+@pytest.mark.parametrize(("name", "mode"), [(name, mode) for mode, names in NAMES.items() for name in names])
+def test_by_name(name, mode):
+    assert getattr(infer_direction(name), "mode", None) == mode
+
+
+def test_in_a_plain_loop():
+    scheduler = ScheduledLR(plain_optimizer(1.0), Constant(), plateau=Plateau("val_acc", patience=0))
+    for reading in (0.1, 0.2, 0.3, 0.3):
+        scheduler.observe(reading)
+    assert current(scheduler.optimizer) == [0.1]
