@@ -92,21 +92,28 @@ class ScheduleFlags(_Base):  # type: ignore[misc, valid-type]
 
     def _settle_model_settings(self, settings: Any) -> None:
         """Give a resumed fit the model's arguments that the user gave. Lightning has replaced them with saved ones."""
-        saved = settings["model"]
-        for name, value in list(saved.items()):
+        for name, value in list(settings["model"].items()):
             if isinstance(value, Value):  # Saved without the CLI. As an object it could not be saved again.
-                saved[name] = value.to_dict()
-        if self.config.get("subcommand") not in ("fit", "preview") or saved == self._launched_model:
+                settings["model"][name] = value.to_dict()
+        if self.config.get("subcommand") not in ("fit", "preview") or settings["model"] == self._launched_model:
             return
-        if isinstance(self._arguments, list):
-            parsed = self.parser.parse_args(self._arguments, namespace=self.config.clone())
-        else:
-            parsed = self.parser.parse_object(self._arguments, self.config.clone())
-        model = settings["model"] = parsed[self.config["subcommand"]]["model"]
-        for name, value in list(model.items()):
-            if name in saved and name in self._launched_model and value != saved[name]:
-                model[name] = self._launched_model[name]  # A list that a flag appends to has grown twice.
+        config = self.parser.parse_object(self.config.clone())
+        saved = config[config["subcommand"]]["model"].clone()
+        model = settings["model"] = self._parsed_on_top_of(config)
+        changed = [name for name, value in model.items() if name in saved and value != saved[name]]
+        for name in dict.fromkeys(each.removesuffix(".class_path") for each in changed):
+            if name in self._launched_model:
+                # Parsed twice, another class keeps the saved arguments, and a flag that appends does so twice.
+                model[name] = self._launched_model[name]
                 say(f"This run uses the given model.{name}={model[name]!r}, and not the checkpoint's {saved[name]!r}.")
+
+    def _parsed_on_top_of(self, config: Any) -> Any:
+        """Parse the arguments again, and return the model's settings."""
+        if isinstance(self._arguments, list):
+            config = self.parser.parse_args(self._arguments, namespace=config)
+        else:
+            config = self.parser.parse_object(self._arguments, config)
+        return config[config["subcommand"]]["model"]
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         trainer: Trainer = super().instantiate_trainer(**kwargs)

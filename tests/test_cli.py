@@ -13,7 +13,7 @@ from lightning_lr import Constant, Cosine, Linear, Plateau, Schedule, ScheduleCa
 from lightning_lr.cli import ScheduleCLI, ScheduleFlags
 from lightning_lr.compat.paddle import LearningRateDecay
 from lightning_lr.demo import DemoModel
-from tests.harness import COSINE_10_WARMUP_2, QUIET, Toy, checkpoint_at, close, fit, loader, needs_lightning, used
+from tests.harness import COSINE_10_WARMUP_2, QUIET, Toy, checkpoint_at, close, fit, loader, needs_lightning, says, used
 from tests.tuning.test_peak import Known
 
 pytestmark = pytest.mark.slow
@@ -127,9 +127,8 @@ plateau:
 schedule_options:
   total_steps: {length}
 """
-    with pytest.warns(UserWarning, match="planned for 10000|never got a reading|lower is better") as caught:
+    with pytest.warns(UserWarning, match="never got a reading|lower is better"), says("planned for 10000"):
         cli = run(config(text, newline, encoding), steps=3)
-    assert any("planned for 10000" in str(warning.message) for warning in caught)
     assert used(cli.trainer.optimizers[0]) == close([0, 1 / 500, 2 / 500])
     rule = next(c for c in cli.trainer.callbacks if isinstance(c, ScheduleCallback))._rule
     assert (rule.schedule, rule.plateau) == (
@@ -202,8 +201,7 @@ def test_a_resume_its_saved_config_and_a_cooldown():
     resumed = rates(config(Path("config.yaml").read_text()), "--ckpt_path=steps/step=4.ckpt")
     assert resumed == rates(config(Path("config.yaml").read_text())) == close(COSINE_10_WARMUP_2[4:])
     flags = ["--cooldown.when=resume", "--cooldown.length=2", "--cooldown.shape=linear"]
-    with pytest.warns(UserWarning, match="trunk's folder"):
-        cooled = rates("--config=given.yaml", *flags)
+    cooled = rates("--config=given.yaml", *flags)
     assert cooled == close([COSINE_10_WARMUP_2[4], COSINE_10_WARMUP_2[4] / 2])
 
 
@@ -214,10 +212,16 @@ class Saving(Model):
 
 
 @needs_lightning("2.6")
-def test_a_model_rate_that_lightning_overrules_at_a_resume_is_reported():
-    rates("--schedule=Linear", *SAVING, model=Saving)
-    with pytest.warns(UserWarning, match="checkpoint's model.lr=1.0, not with 0.1"):
-        rates("--schedule=Linear", "--model.lr=0.1", "--ckpt_path=steps/step=4.ckpt", model=Saving)
+@pytest.mark.filterwarnings("ignore:lightning_lr. The plan differs")
+@pytest.mark.parametrize(
+    ("given", "peak"),
+    [([], 0.5), (["--model.lr=0.1"], 0.1), (["--model.lr=1.0"], 1), (["--config=given.yaml"], 0.2)],
+    ids=["none", "flag", "the default", "config"],
+)
+def test_a_resume_takes_the_models_arguments_that_are_given_and_the_checkpoints_others(given, peak):
+    rates("--schedule=Linear", "--model.lr=0.5", *SAVING, model=Saving)
+    config("model: {lr: 0.2}")
+    assert rates("--schedule=Linear", *given, "--ckpt_path=steps/step=4.ckpt", model=Saving)[0] == close(0.6 * peak)
 
 
 class Mixed(ScheduleMixin, Model):
@@ -262,8 +266,10 @@ def test_a_checkpoint_with_schedule_objects_gives_a_config_that_runs():
     flags = ["--model.schedule=Linear", "--model.schedule.end_factor=0.2", f"--ckpt_path={path}"]
     assert rates(*flags, model=Configured, steps=4) == close([0.6, 0.4])
     assert rates(config(Path("config.yaml").read_text()), model=Configured, steps=4) == close([0.6, 0.4])
-    with pytest.warns(UserWarning, match=r"end_factor=0.2\), not with Cosine|plan differs"):
-        rates("--model.schedule=Cosine", flags[-1], model=Configured, steps=4)
+    changed = rates(
+        "--model.schedule=Cosine", "--schedule_options.on_change=follow", flags[-1], model=Configured, steps=4
+    )
+    assert changed[0] == close(0.5)
 
 
 def test_the_stock_cli():
@@ -327,9 +333,10 @@ def test_a_schedule_on_the_command_line_replaces_the_modules_scheduler():
     assert rates("--schedule=Linear", model=WithScheduler, steps=2) == [1, 0.5]
 
 
-def test_an_lr_scheduler_without_an_optimizer_is_told():
-    with pytest.warns(UserWarning, match="ignores --lr_scheduler without --optimizer"):
+def test_an_lr_scheduler_without_an_optimizer_is_refused(capsys):
+    with pytest.raises(SystemExit):
         run("--lr_scheduler=StepLR", "--lr_scheduler.step_size=1")
+    assert "no effect without --optimizer" in capsys.readouterr().err
 
 
 def test_null_is_the_default():

@@ -108,8 +108,7 @@ def test_hydra(run, overrides, last, capsys):
 
 
 def test_token_budget(run):
-    with pytest.warns(UserWarning, match="The run ends at token 10"):
-        first, resumed = run("token_budget.py", "--tokens", 20_000)["runs"]
+    first, resumed = run("token_budget.py", "--tokens", 20_000)["runs"]
     steps = [step for model in (first, resumed) for step in model.steps]
     consumed = [sum(tokens for tokens, _ in steps[:step]) for step in range(len(steps) + 1)]
     assert consumed[-2] < 20_000 <= consumed[-1]

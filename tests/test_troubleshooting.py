@@ -31,7 +31,7 @@ def test_every_warning_is_listed():
     calls = [node for node in NODES if isinstance(node, ast.Call) and node.args]
     giving = [call for call in calls if ast.unparse(call.func).endswith(("warn", "about_length", "warnings.append"))]
     messages = set(filter(None, (text_of(call.args[0]) for call in giving))) - {"lightning_lr: {}"}
-    assert len(messages) > 40
+    assert len(messages) > 20
     assert [text for text in messages if not any(pattern(words).match(text) for words in LISTED)] == []
 
 

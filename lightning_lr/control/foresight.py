@@ -16,6 +16,9 @@ def values_at(controller: Controller, position: float) -> list[float] | None:
     plan = controller.plan
     if plan.schedule._is_replayed and plan.run.interval == "step":
         position = min(position, controller.progress.step + MOST_STEPS)
+    baseline = controller.baseline
+    if baseline.interval != plan.run.interval:  # Until a warmup in steps has ended, a budget's curve starts at a step.
+        position += baseline.origin - baseline.span.start
     try:
         return controller.values(Progress.at_position(plan.run, position))
     except Exception:  # If the run gets there, it fails again.

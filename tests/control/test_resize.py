@@ -33,7 +33,7 @@ def test_lengths_in_steps_stay_steps():
     assert resized(MultiStep([10, "75%"], 0.5), 8) == [1] * 2 + [0.5] * 6 + [0.25] * 8
     assert resized(WSD(4, "linear"), 8) == close([1] * 13 + [0.75, 0.5, 0.25])
     assert resized(Linear(warmup=12), 8)[:5] == close([t / 12 for t in range(8, 13)])
-    assert resized(Step(0.5, 5) * MultiStep(["99%"], 1), 8)[:8] == [0.5] * 2 + [0.25] * 5 + [0.125]
+    assert resized(Step(0.5, 5) * MultiStep(["90%"], 1), 8)[:8] == [0.5] * 2 + [0.25] * 5 + [0.125]
     assert resized(Cyclic(3, base_factor=0.25) * MultiStep(["90%"], 1), 8)[:5] == close([0.75, 1, 0.75, 0.5, 0.25])
 
 

@@ -74,7 +74,7 @@ class RankZeroOnly(Toy):
 
 class LateMetric(Toy):
     def on_train_epoch_end(self):
-        self.log("late", diverging(self))
+        self.log("late_loss", diverging(self))
 
 
 class Sharded(Toy):
@@ -257,7 +257,7 @@ def ddp():
     run("unsynced", halving(), model=Toy(metric=diverging), batches=2, max_epochs=4)
     run("stock", model=Stock(metric=diverging), batches=2, max_epochs=4)
     run("rank_zero_only", halving(), model=RankZeroOnly(), batches=2, max_epochs=4)
-    run("late", halving("late"), every_step("unused"), model=LateMetric(), batches=2, val=None, max_epochs=4)
+    run("late", halving("late_loss"), every_step("unused"), model=LateMetric(), batches=2, val=None, max_epochs=4)
     run("fewer_ranks", ScheduleCallback(Cosine(warmup="1ep")), every_step("two"), max_steps=16)
     model = Toy()
     try:

@@ -10,7 +10,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import lightning_lr as lr
-from lightning_lr.schedules.base import plain_run, resolve
+from lightning_lr.schedules.base import plain_run, resolve_as_rate
 from lightning_lr.schedules.span import Span
 from tests.harness import current, plain_optimizer
 
@@ -75,9 +75,9 @@ schedules = st.recursive(
 totals = st.sampled_from([0, 1, 2, 7, 30])
 
 
-def curve_of(schedule, total):
+def curve_of(schedule, total, peaks=()):
     try:
-        return resolve(schedule, Span.of(plain_run(total, 4)))
+        return resolve_as_rate(schedule, Span.of(plain_run(total, 4)), peaks)
     except ValueError as error:
         assume("absolute values" not in str(error))
         raise
@@ -125,7 +125,7 @@ def test_every_form_gives_an_equal_schedule(schedule):
 
 
 def check_stepping(schedule, total, peaks):
-    curve, optimizer = curve_of(schedule, total), plain_optimizer(*peaks)
+    curve, optimizer = curve_of(schedule, total, peaks), plain_optimizer(*peaks)
     scheduler = lr.ScheduledLR(optimizer, schedule, total_steps=total, steps_per_epoch=4)
     for tick in range(total + 3):
         assert current(optimizer) == curve.values(tick, peaks)

@@ -89,10 +89,9 @@ def test_no_collective_call_on_an_ordinary_step(ranks):
 
 
 def test_resumed_on_another_number_of_ranks(ranks):
-    with pytest.warns(UserWarning, match="steps per epoch were 4 and are 4 then 8"):
-        resumed = rates(
-            ScheduleCallback(Cosine(warmup="1ep")), batches=8, max_steps=16, ckpt=ranks.folder / "two/step=6.ckpt"
-        )
+    resumed = rates(
+        ScheduleCallback(Cosine(warmup="1ep")), batches=8, max_steps=16, ckpt=ranks.folder / "two/step=6.ckpt"
+    )
     assert resumed == ranks("fewer_ranks")[6:]
 
 

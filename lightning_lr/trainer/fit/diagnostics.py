@@ -7,7 +7,7 @@ from lightning.pytorch import Trainer
 
 from lightning_lr.control import describe, foresight
 from lightning_lr.control.controller import Controller
-from lightning_lr.control.resume import describe_sizes
+from lightning_lr.control.resume import run_changes
 from lightning_lr.schedules.run import converting_to_steps
 from lightning_lr.trainer.adapters import other_callbacks
 from lightning_lr.trainer.fit.active_rule import ActiveRule
@@ -50,9 +50,12 @@ def _tell_of_change(rule: ActiveRule, message: str, warn: Warner) -> None:
 
 def _has_only_other_epochs(rule: ActiveRule) -> bool:
     """Say whether the size of an epoch is all that a resume has changed, as other devices do."""
-    saved, controller = rule.resumed.saved, rule.controller
-    changes = [event["changes"] for event in controller.events if event["kind"] == "plan_change"]
-    return saved is not None and changes[-1:] == [[describe_sizes(saved.run, controller.plan.run)]]
+    saved, plan = rule.resumed.saved, rule.controller.plan
+    if saved is None or saved.run.epoch_sizes == plan.run.epoch_sizes or not rule.engine.change_of_plan:
+        return False
+    same_limit = saved.run.total_epochs == plan.run.total_epochs or saved.run.total_steps == plan.run.total_steps
+    changes = [event["changes"] for event in rule.controller.events if event["kind"] == "plan_change"]
+    return same_limit and changes[-1] == run_changes(plan, saved.run, saved.tick, total_matters=False)
 
 
 def tell_of_finished_run(rule: ActiveRule) -> None:

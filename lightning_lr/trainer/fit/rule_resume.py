@@ -70,7 +70,7 @@ def resume_rule(
     plan = rule.plan(clock.run(run))
     if earlier is not None:
         ends_by_epochs = rule.total_steps is None and run_length.ends_by_epochs(run)
-        plan = kept_in_epochs(plan, earlier.run, progress.step, ends_by_epochs=ends_by_epochs)
+        plan = kept_in_epochs(plan, earlier, ends_by_epochs=ends_by_epochs)
     lost = [group.description for group in given_up if group.was_in(earlier)]
     engine = Engine(plan, claim.binding, progress, earlier, rule.on_change, rule.new_group_warmup, late, lost)
     if trigger and rule.cools_on("resume") and earlier is None:
