@@ -6,9 +6,15 @@ import math
 from lightning_lr.control.controller import Controller
 from lightning_lr.control.progress import Progress
 from lightning_lr.control.tops import MOST_STEPS
+from lightning_lr.schedules.run import Run
 
 SAMPLES = 1000
 MOST_IDLE = 0.1  # The share of a run's updates that may have a rate of 0.
+
+_START_HIGHER = 'Let it start above 0, as with start_factor, or use interval="step".'
+_END_LATER = (
+    'Give it the length of the run, in which bare numbers are steps unless interval="epoch", or end it above 0.'
+)
 
 
 def values_at(controller: Controller, position: float) -> list[float] | None:
@@ -46,7 +52,7 @@ def idle_samples(controller: Controller, end: float) -> list[bool]:
     """Say of each sample whether it lies in an idle stretch. The one update at which a rise starts is none."""
     run = controller.plan.run
     is_idle = functools.cache(functools.partial(is_idle_at, controller))
-    a_step = 0 if run.unit == "epoch" else 1 if run.budget is None else end / SAMPLES
+    a_step = {"step": 1, "epoch": 0}.get(run.unit, end / SAMPLES)  # What a step takes of a budget is not known.
 
     def lies_in_a_stretch(position: float) -> bool:
         return is_idle(position) and ((position >= a_step and is_idle(position - a_step)) or is_idle(position + a_step))
@@ -69,19 +75,19 @@ def judge_idle(controller: Controller, end: float, idle: list[bool], *, goes_on:
         f"{plan.schedule!r} is at 0 or past its end for {amount:.0f} of this run's {end:.0f} {run.unit}s, from "
         f"{run.unit} {first:.0f}."
     )
-    if first == 0:
-        remedy = 'Let it start above 0, as with start_factor, or use interval="step".'
-    else:
-        remedy = (
-            'Give it the length of the run, in which bare numbers are steps unless interval="epoch", or end it above 0.'
-        )
-    an_epoch = (
-        1 if run.unit == "epoch" else run.epoch_sizes[-1][1] if run.unit == "step" and run.epoch_sizes else math.inf
-    )
+    remedy = _START_HIGHER if first == 0 else _END_LATER
+    an_epoch = _epoch_length(run)
     starts_foreign_warmup = plan.is_foreign and run.interval == "epoch" and first == 0 and amount < 1.5 * an_epoch
     if amount > (MOST_IDLE + 1e-9) * (end if goes_on else left) and not starts_foreign_warmup:
         raise ValueError(f"Too many updates would learn nothing: {cause} {remedy}")
     return f"A whole epoch will learn nothing: {cause} {remedy}" if round(amount) >= an_epoch else None
+
+
+def _epoch_length(run: Run) -> float:
+    """Return the length of an epoch in the run's unit, or infinity if that is not known."""
+    if run.unit == "epoch":
+        return 1
+    return run.epoch_sizes[-1][1] if run.unit == "step" and run.epoch_sizes else math.inf
 
 
 def check_can_be_stepped(controller: Controller, end: float) -> None:

@@ -11,6 +11,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning_lr.control.progress import Progress
 from lightning_lr.trainer.adapters import other_callbacks, ranks
 from lightning_lr.trainer.fit.active_rule import ActiveRule
+from lightning_lr.trainer.fit.fit import Fit
 from lightning_lr.trainer.options import specs_in
 from lightning_lr.trainer.plateau import plateau_checks
 from lightning_lr.trainer.recovery import DivergenceRecovery, health
@@ -57,6 +58,7 @@ class _Squeezer(Driver):
     ) -> None:
         self._original = original
         self._run_info, self._steps, self._run_steps, self._on_step = run_info, steps, run_steps, on_step
+        self._fit: Fit | None = None
         self._rules: list[ActiveRule] = []
         self._counts_batches, self._own_losses = False, list[float]()
         self.outcome = Outcome(0, 0, False, [], {}, {})
@@ -65,6 +67,7 @@ class _Squeezer(Driver):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         fit = self.start_rules(trainer)
+        self._fit = fit
         self._rules, self._counts_batches = fit.rules, fit.run_length.counts_batches
         for callback, _ in specs_in(trainer):
             other_callbacks.remove(trainer, callback)
@@ -86,6 +89,10 @@ class _Squeezer(Driver):
             if rule.rule.sets_rate and (rule.rule.plateau or rule.rule.cooldown):
                 left = min((1 - own / self._steps) / _CLOSING_SHARE, 1)
                 engine.binding.write([value * left for value in engine.binding.written])
+
+    def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._fit is not None:
+            self._fit.after_backward()
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *args: Any) -> None:
         if (loss := health.training_loss(trainer, outputs)) is not None:
@@ -120,6 +127,7 @@ class _Squeezer(Driver):
         self.outcome.metrics.update({key: sums[2 * index] / sums[2 * index + 1] for index, key in enumerate(keys)})
         self.outcome.higher_is_better.update({key: plateau_checks.declared_direction(trainer, key) for key in keys})
         self.outcome = self.outcome._replace(changed_the_original=ranks.sums(trainer, [self._original.mend()])[0] > 0)
+        self._fit = None
         self._rules, self._skipping = [], None
 
 

@@ -36,16 +36,15 @@ class IdleWatch:
         """Refuse a run that would spend over a tenth of its updates at 0. Return a warning of a whole epoch at 0."""
         if not self._is_in_charge:
             return None
-        if not any(
-            any(rule.controller.baseline.peaks) or any(rule.controller.baseline.real_peaks) for rule in self._rules
-        ):
+        if not any(map(_has_a_peak, self._rules)):
             raise ValueError(
                 "The optimizer's rate is 0. That is the peak, so nothing would be learnt. Give the optimizer its "
                 "highest rate: a warmup starts from 0 by itself."
             )
         ends = [end for rule in self._rules if (end := self._end_of(rule)) is not None]
         if len(ends) < len(self._rules):
-            self._plan_open_run()
+            if all(map(_ends_at_zero, self._rules)):
+                default_epochs.lift(self._trainer)
             return None
         samples = [foresight.idle_samples(rule.controller, end) for rule, end in zip(self._rules, ends, strict=True)]
         idle = list(map(all, zip(*samples, strict=True)))
@@ -65,13 +64,6 @@ class IdleWatch:
             return min(limits.end, int(limits.step_at(swa.swa_start)))
         return swa.swa_start if limits.unit == "epoch" else None
 
-    def _plan_open_run(self) -> None:
-        curves = [(rule.controller, rule.controller.baseline.curve.length) for rule in self._rules]
-        if all(
-            length is not None and foresight.is_idle_at(each, each.plan.run.position(length)) for each, length in curves
-        ):
-            default_epochs.lift(self._trainer)
-
     def end_if_idle_for_good(self) -> None:
         """End a run whose rate has reached 0 for good, unless it is known to end soon anyway."""
         if any(map(_is_learning, self._rules)) or not self._is_in_charge:
@@ -79,7 +71,7 @@ class IdleWatch:
         step = self._rules[0].controller.progress.step
         if step < self._next_look or any(rule.ending for rule in self._rules):
             return
-        self._next_look = step * 1.01 + 1
+        self._next_look = step * 1.01 + 1  # A long pause is looked into ever less often.
         if other_callbacks.find_swa(self._trainer) is None and all(map(self._would_stay_idle, self._rules)):
             for rule in self._rules:
                 rule.has_ended_at_zero = True
@@ -92,6 +84,16 @@ class IdleWatch:
         if end is not None and end - position <= max(foresight.MOST_IDLE * end, 1):
             return False
         return foresight.stays_idle(controller, position)
+
+
+def _has_a_peak(rule: ActiveRule) -> bool:
+    baseline = rule.controller.baseline
+    return any(baseline.peaks) or any(baseline.real_peaks)
+
+
+def _ends_at_zero(rule: ActiveRule) -> bool:
+    controller, length = rule.controller, rule.controller.baseline.curve.length
+    return length is not None and foresight.is_idle_at(controller, controller.plan.run.position(length))
 
 
 def _is_learning(rule: ActiveRule) -> bool:

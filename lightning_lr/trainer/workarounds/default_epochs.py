@@ -8,6 +8,7 @@ import importlib
 from lightning.pytorch import Trainer
 
 from lightning_lr.trainer.adapters import other_callbacks
+from lightning_lr.trainer.messages import say
 
 DEFAULT_EPOCHS = 1000
 
@@ -25,3 +26,4 @@ def lift(trainer: Trainer) -> None:
     """Take Lightning's own limit away, for a run that a rule will end. SWA plans by that limit, and keeps it."""
     if is_default(trainer, trainer.max_epochs) and other_callbacks.find_swa(trainer) is None:
         trainer.fit_loop.max_epochs = -1
+        say("A rule ends this run, so the 1,000 epochs that Lightning has assumed are no limit.")
