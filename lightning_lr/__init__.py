@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from lightning_lr import integrations, old_pickles
+from lightning_lr import integrations
 from lightning_lr.control.auto_peak import AutoPeak
 from lightning_lr.control.budget import Budget
 from lightning_lr.control.cooldown import Cooldown
@@ -17,6 +17,7 @@ from lightning_lr.schedules.decays import WSD, Constant, Cosine, Function, Linea
 from lightning_lr.schedules.endless import Exponential, InversePower, InverseSqrt
 from lightning_lr.schedules.periodic import CosineRestarts, Cyclic, OneCycle
 from lightning_lr.schedules.stepwise import MultiStep, Piecewise, Step
+from lightning_lr.upgrades import pickles
 
 # LightningCLI knows a class by its short name only once it is imported, so these cannot always wait until they are
 # used. Our own command needs none of them, and would take several times as long to start.
@@ -24,7 +25,7 @@ if TYPE_CHECKING or not integrations.is_our_command():
     from lightning_lr.trainer.callback import ScheduleCallback
     from lightning_lr.trainer.module import ScheduleMixin, with_schedule
     from lightning_lr.trainer.recovery import DivergenceRecovery
-    from lightning_lr.trainer.state.trials import in_trial
+    from lightning_lr.trainer.trials import in_trial
 
 if TYPE_CHECKING:
     from lightning_lr.report.dry_run import preview
@@ -74,13 +75,13 @@ _ON_DEMAND = {
     "ScheduleCallback": "trainer.callback",
     "ScheduleMixin": "trainer.module",
     "find_peak": "tuning.peak",
-    "in_trial": "trainer.state.trials",
+    "in_trial": "trainer.trials",
     "preview": "report.dry_run",
     "with_schedule": "trainer.module",
 }
 
 integrations.register()
-old_pickles.register()
+pickles.register()
 
 
 def __getattr__(name: str) -> Any:

@@ -16,7 +16,7 @@ from lightning_lr.schedules.secrets import hide_in_text
 from lightning_lr.schedules.value import Value
 from lightning_lr.trainer.adapters import other_callbacks
 from lightning_lr.trainer.callback import FromFlags
-from lightning_lr.trainer.messages import say
+from lightning_lr.trainer.reporter import say
 
 __all__ = ["ScheduleCLI", "ScheduleFlags"]
 

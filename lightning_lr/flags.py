@@ -25,7 +25,7 @@ from lightning_lr.schedules import checks
 from lightning_lr.schedules.base import Schedule
 from lightning_lr.schedules.secrets import hide_in_text
 from lightning_lr.schedules.value import subclasses
-from lightning_lr.trainer.options import RuleOptions
+from lightning_lr.trainer.options import DEFAULTS, RuleOptions
 
 OPTIONS = "schedule_options"
 MAX_CONFIG_DEPTH = 6
@@ -74,14 +74,8 @@ def _list_choices() -> str:
 
 def given_options(config: Any) -> dict[str, Any]:
     """The arguments of `ScheduleCallback` that a parsed config sets."""
-    defaults = inspect.signature(RuleOptions).parameters
-    parts = {name: built(config.get(name)) for name in _PARTS}
-    options = parts | {name: built(config[OPTIONS].get(name)) for name in defaults if name not in _PARTS}
-    return {
-        name: value
-        for name, value in options.items()
-        if name in defaults and value not in (None, defaults[name].default)
-    }
+    options = {name: built((config if name in _PARTS else config[OPTIONS]).get(name)) for name in DEFAULTS}
+    return {name: value for name, value in options.items() if value not in (None, DEFAULTS[name])}
 
 
 def built(setting: Any) -> Any:

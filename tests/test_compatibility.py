@@ -9,7 +9,7 @@ from lightning.pytorch.strategies import FSDPStrategy, SingleDeviceStrategy
 
 from lightning_lr import AutoPeak, Cooldown, DivergenceRecovery, Linear, Plateau, ScheduleCallback, find_peak
 from lightning_lr.trainer.adapters import other_callbacks
-from lightning_lr.tuning import trial_runner
+from lightning_lr.tuning import support
 from tests.harness import ROOT, at_step, close, loader, trainer_with, used
 from tests.trainer.recovery.runs import scaler, spoil
 from tests.tuning.test_peak import Known
@@ -58,7 +58,7 @@ def rates_with(feature, *more, manual=False, **options):
 DISGUISES = {
     "DeepSpeed": (other_callbacks, "DeepSpeedStrategy", SingleDeviceStrategy),
     "XLA": (other_callbacks, "XLAAccelerator", CPUAccelerator),
-    "`FSDPStrategy`": (trial_runner, "SingleDeviceStrategy", FSDPStrategy),
+    "`FSDPStrategy`": (support, "SingleDeviceStrategy", FSDPStrategy),
 }
 
 

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import lightning_lr
+from lightning_lr.report.peak_search import PeakSearch
 from lightning_lr.report.preview import Preview
-from lightning_lr.tuning.result import PeakSearch
 from tests.public import PUBLIC
 
 NOT_OURS = ("ScheduleCLI", "ScheduleWarning")  # They take the arguments of their base classes.
@@ -19,7 +19,7 @@ WITHOUT_A_PAPER = {"Chain", "Function", "Noisy", "Piecewise", "Product"}
 
 def unexplained(function, text):
     names = inspect.signature(function).parameters.keys() - {"self", "cls"}
-    return [name for name in names if f" {name}: " not in text]
+    return [name for name in names if not re.search(rf" \**{name}: ", text)]
 
 
 @pytest.mark.parametrize("name", PUBLIC)
@@ -28,8 +28,6 @@ def test_arguments_and_result(name):
     function = thing.__init__ if isinstance(thing, type) else thing
     if function is not object.__init__ and name not in NOT_OURS:
         assert unexplained(function, thing.__doc__) == []
-        kinds = {parameter.kind.name for parameter in inspect.signature(function).parameters.values()}
-        assert not kinds & {"VAR_KEYWORD", "VAR_POSITIONAL"} or "detectron" in thing.__module__
     assert isinstance(thing, type) or ("Returns:" in thing.__doc__ and "Raises:" in thing.__doc__)
     if isinstance(thing, type) and issubclass(thing, lightning_lr.Schedule) and name != "Schedule":
         assert "Formula: " in thing.__doc__

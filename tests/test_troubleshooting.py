@@ -29,8 +29,9 @@ def pattern(words):
 
 def test_every_warning_is_listed():
     calls = [node for node in NODES if isinstance(node, ast.Call) and node.args]
-    giving = [call for call in calls if ast.unparse(call.func).endswith(("warn", "about_length", "warnings.append"))]
-    messages = set(filter(None, (text_of(call.args[0]) for call in giving))) - {"lightning_lr: {}"}
+    ways = ("warn", "warn_of_length", "warn_on_this_rank", "warnings.append")
+    giving = [call for call in calls if ast.unparse(call.func).endswith(ways)]
+    messages = set(filter(None, (text_of(argument) for call in giving for argument in call.args[:2])))
     assert len(messages) > 20
     assert [text for text in messages if not any(pattern(words).match(text) for words in LISTED)] == []
 

@@ -8,13 +8,13 @@ from torch.optim import Optimizer
 
 from lightning_lr.compat.replay import USUAL_SETTINGS, StandIn
 from lightning_lr.control.plateau import Plateau
-from lightning_lr.old_pickles import upgrade_scheduler
 from lightning_lr.optim.binding import GroupSelection, normalize_selection
 from lightning_lr.optim.scheduler import ScheduledLR
 from lightning_lr.schedules import checks
 from lightning_lr.schedules.base import Schedule
 from lightning_lr.schedules.span import Span
 from lightning_lr.schedules.value import PICKLED, plain
+from lightning_lr.upgrades.pickles import upgrade_scheduler
 
 EpochArgument = Literal["given", "default"] | None
 """Whether a class counts the steps of an argument that is named for epochs, and whether the user gave that."""

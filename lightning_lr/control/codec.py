@@ -31,6 +31,7 @@ from lightning_lr.schedules.lengths import BUDGET_UNITS
 from lightning_lr.schedules.run import Run
 from lightning_lr.schedules.stretch import Stretch
 from lightning_lr.schedules.value import check_form, describe_form, is_form
+from lightning_lr.upgrades import states
 
 VERSION = 2
 
@@ -148,7 +149,7 @@ def decode(saved: Any) -> SavedRule:
             f"reads up to {VERSION}. Upgrade lightning_lr."
         )
     intervals = ("step", "epoch", *(BUDGET_UNITS.values() if version > 1 else ()))
-    return _read_rule(Fields(saved, "state"), intervals)
+    return _read_rule(Fields(states.rule(saved), "state"), intervals)
 
 
 def _read_rule(saved: Fields, intervals: tuple[str, ...]) -> SavedRule:
@@ -160,7 +161,6 @@ def _read_rule(saved: Fields, intervals: tuple[str, ...]) -> SavedRule:
     if "stretch" in saved:
         run = replace(run, stretch=_read_stretch(saved.section("stretch"), run))
     plateau, history = saved.section("plateau_progress"), _read_history(saved.section("history"))
-    cuts_in_history = sum(event["kind"] == "plateau_cut" for event in history.events if saved.raw("version") == 1)
     state = State(
         hyperparameter=saved.of_type("hyperparameter", str),
         groups=[
@@ -175,9 +175,9 @@ def _read_rule(saved: Fields, intervals: tuple[str, ...]) -> SavedRule:
             cooldown_counter=plateau.count("resting"),
             count=plateau.count("readings"),
             recent=saved.numbers("plateau_window") if "plateau_window" in saved else [],
-            num_cuts=saved.count("plateau_cuts") if "plateau_cuts" in saved else cuts_in_history,
+            num_cuts=saved.count("plateau_cuts") if "plateau_cuts" in saved else 0,
             exhausted="plateau_exhausted" in saved and saved.of_type("plateau_exhausted", bool),
-            mode=_read_mode(saved),
+            mode=saved.optional("plateau_mode", saved.one_of, ("min", "max")) or "min",
             record=saved.number("plateau_record", lowest=-1e308) if "plateau_record" in saved else None,
         ),
         history=history,
@@ -198,16 +198,8 @@ def _read_rule(saved: Fields, intervals: tuple[str, ...]) -> SavedRule:
             place: value / shares.get(place, 1) for place, value in curve_values.items() if shares.get(place, 1)
         },
         is_foreign="foreign" in saved and saved.of_type("foreign", bool),
-        peak=saved.number("peak", lowest=1e-308) if "peak" in saved else None,
+        peak=saved.positive("peak") if "peak" in saved else None,
     )
-
-
-def _read_mode(saved: Fields) -> str:
-    if "plateau_mode" in saved:
-        return str(saved.one_of("plateau_mode", ("min", "max")))
-    # Up to release 0.3.0, only the rule's own argument told it.
-    arguments = _read_form(saved, "plateau").get("init_args", {}) if saved.is_set("plateau") else {}
-    return "max" if arguments.get("mode") == "max" else "min"
 
 
 def _read_adjustments(saved: Fields, groups: dict[Place, Fields], progress: Progress) -> Iterator[Adjustment]:
@@ -229,11 +221,11 @@ def _read_adjustments(saved: Fields, groups: dict[Place, Fields], progress: Prog
         yield _read_cooling(saved, dict.fromkeys(groups, 0.0) | cool_from)
     if "scale" in saved:
         manual = saved.section("scale")
-        factors = manual.number("factor", lowest=1e-308), manual.number("from", lowest=1e-308)
+        factors = manual.positive("factor"), manual.positive("from")
         yield ManualScale(*factors, manual.ticks("since"), manual.ticks("over"))
     if "recovery" in saved:
         recovery = saved.section("recovery")
-        yield Recovery(recovery.number("scale", lowest=1e-308), recovery.count("rewinds"), recovery.count("skipped"))
+        yield Recovery(recovery.positive("scale"), recovery.count("rewinds"), recovery.count("skipped"))
 
 
 def _column(groups: dict[Place, Fields], key: str) -> dict[Place, float]:

@@ -6,6 +6,7 @@ from statistics import median
 from typing import Any, NamedTuple
 
 from lightning_lr.control.fields import Fields
+from lightning_lr.upgrades import states
 
 WINDOW = 8  # The level of the loss, and of the gradient's norm, is the median of so many steps.
 
@@ -157,17 +158,13 @@ class DivergenceDetector:
 
     @classmethod
     def from_dict(cls, state: object) -> "DivergenceDetector":
-        saved = Fields(state, "recovery")
+        saved = Fields(states.detector(state), "recovery")
         detector = cls(
             first_losses=saved.numbers("first_losses"),
             window=saved.numbers("window")[-WINDOW:],
             rates=saved.numbers("rates"),
             skips_in_a_row=saved.count("skips_in_a_row"),
         )
-        if "levels" in saved:  # Release 0.2.0 saved it.
-            detector.norms = {each.count(0): Norms(each.numbers(1)) for each in saved.sections("norms")}
-            detector.best = min((each.number("loss", -math.inf) for each in saved.sections("levels")), default=None)
-            return detector
         for each in saved.sections("norms"):
             detector.norms[each.count(0)] = Norms(each.numbers(1), each.numbers(2), each.number(3))
         for name in ("best", "highest_cleared"):

@@ -1,10 +1,12 @@
 """Reads plain saved values one by one, so that any damage is named before it can do harm."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from numbers import Real
-from typing import Any
+from typing import Any, TypeVar
 
 from lightning_lr.schedules.checks import brief
+
+T = TypeVar("T")
 
 _LARGEST_COUNT = 1e18
 _LARGEST_NUMBER = 1e308
@@ -42,6 +44,10 @@ class Fields:
     def is_set(self, key: str) -> bool:
         return self.raw(key) is not None
 
+    def optional(self, key: str, read: Callable[..., T], *arguments: Any) -> T | None:
+        """Read an entry with one of the other methods. Return None if it is left out or None."""
+        return None if self._saved.get(key) is None else read(key, *arguments)
+
     def of_type(self, key: str | int, kind: type) -> Any:
         return self.checked(key, isinstance(self.raw(key), kind))
 
@@ -53,6 +59,9 @@ class Fields:
         is_number = isinstance(value, Real) and not isinstance(value, bool)
         self.checked(key, is_number and lowest <= value <= highest)
         return value if type(value) is int else float(value)
+
+    def positive(self, key: str | int) -> float:
+        return self.number(key, lowest=1 / _LARGEST_NUMBER)
 
     def ticks(self, key: str | int) -> float:
         return self.number(key, highest=_LARGEST_COUNT)

@@ -17,7 +17,6 @@ from lightning_lr.control.plan import Plan
 from lightning_lr.control.plateau import Plateau
 from lightning_lr.control.progress import Progress
 from lightning_lr.control.state import SavedRule
-from lightning_lr.old_pickles import upgrade_scheduler
 from lightning_lr.optim.binding import Binding, GroupSelection, normalize_hyperparameter, normalize_selection
 from lightning_lr.optim.engine import Engine
 from lightning_lr.optim.pace import SEVERAL, UpdateCounter
@@ -27,6 +26,7 @@ from lightning_lr.schedules.base import Schedule, as_schedule, plain_run
 from lightning_lr.schedules.choices import OnChange
 from lightning_lr.schedules.run import Run, converting_to_steps
 from lightning_lr.schedules.value import PICKLED, KeepsCode, as_value
+from lightning_lr.upgrades.pickles import upgrade_scheduler
 
 _INNER = ("_plan", "_on_change", "_cooldown", "_engine", "_progress", "_group_count", "_counter")
 

@@ -1,5 +1,6 @@
 """Copies weights, buffers and each weight's optimizer state to the host, and puts them back in place."""
 
+import functools
 from collections.abc import Container, Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from lightning_lr.optim.tensors import local, mapped, on_host, overwrite
+from lightning_lr.optim.tensors import local, mapped, on_host, overwrite, paired
 
 Snapshot = dict[str, dict[str, Any]]
 """For each tensor's name, its "value" and its "states" by the optimizer's index.
@@ -74,7 +75,8 @@ def restore(snapshot: Snapshot, module: nn.Module, optimizers: Sequence[Optimize
             live = optimizer.state.pop(tensor, None)
             if number in (states := snapshot[name]["states"]):
                 steps_on_device = any(optimizer.defaults.get(key) for key in ("fused", "capturable"))
-                optimizer.state[tensor] = _put_back_state(states[number], live, tensor, steps_on_device)
+                placed = functools.partial(_placed, parameter=tensor, steps_on_device=steps_on_device)
+                optimizer.state[tensor] = paired(states[number], live, placed)
 
 
 def set_value(module: nn.Module, name: str, tensor: Tensor, value: Tensor) -> None:
@@ -90,12 +92,8 @@ def set_value(module: nn.Module, name: str, tensor: Tensor, value: Tensor) -> No
         setattr(module.get_submodule(owner), own_name, value.to(tensor.device, copy=True))
 
 
-def _put_back_state(saved: Any, live: Any, parameter: Tensor, steps_on_device: bool) -> Any:
-    if isinstance(saved, dict):
-        live = live if isinstance(live, dict) else {}
-        return {key: _put_back_state(inner, live.get(key), parameter, steps_on_device) for key, inner in saved.items()}
-    if type(saved) in (list, tuple):
-        return type(saved)(_put_back_state(inner, None, parameter, steps_on_device) for inner in saved)
+def _placed(saved: Any, live: Any, parameter: Tensor, steps_on_device: bool) -> Any:
+    """Return one value of a parameter's optimizer state, where the optimizer expects it."""
     if not isinstance(saved, Tensor):
         return mapped(saved, torch.clone)
     if isinstance(live, Tensor) and overwrite(live, saved):

@@ -2,16 +2,19 @@
 
 import copy
 import dataclasses
+import functools
+import hashlib
 from collections import UserDict
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils import _pytree as pytree
 
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 _DEEPEST = 8  # Levels of nesting that are searched for tensors.
-_CHECKSUM_CHUNK = 2**18  # Elements. Summing a larger piece would need a large temporary copy.
+_CHUNK = 2**18  # Elements. Summing a larger piece would need a large temporary copy.
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -73,33 +76,50 @@ def overwrite(live: Tensor, saved: Tensor) -> bool:
     return True
 
 
+def paired(saved: Any, live: Any, function: Callable[[Any, Any], Any]) -> Any:
+    """Rebuild a saved value by `function`, from each of its leaves and the live one in the same place, or None."""
+    counterparts = dict(pytree.tree_flatten_with_path(live)[0])
+    return pytree.tree_map_with_path(lambda path, leaf: function(leaf, counterparts.get(path)), saved)
+
+
 def put_back(saved: Any, live: Any, *, in_place: bool) -> Any:
     """Return a saved value with each tensor on the device of its live counterpart, and if asked, in its memory."""
-    if isinstance(saved, Tensor):
-        if not isinstance(live, Tensor):
-            return saved.clone()
-        return live if in_place and overwrite(live, saved) else saved.to(live.device, copy=True)
-    if isinstance(saved, dict) and isinstance(live, dict):
-        twin = copy.copy(saved)
-        twin.update({key: put_back(inner, live.get(key), in_place=in_place) for key, inner in saved.items()})
-        return twin
-    if type(saved) in (list, tuple) and type(live) is type(saved) and len(live) == len(saved):
-        return type(saved)(put_back(*pair, in_place=in_place) for pair in zip(saved, live, strict=True))
-    device = next((tensor.device for tensor in tensors_in(live)), None)
-    return mapped(saved, lambda tensor: tensor.to(device or tensor.device, copy=True))
+
+    def placed(leaf: Any, counterpart: Any) -> Any:
+        if in_place and isinstance(leaf, Tensor) and isinstance(counterpart, Tensor) and overwrite(counterpart, leaf):
+            return counterpart
+        device = next((tensor.device for tensor in tensors_in(counterpart)), None)
+        return mapped(leaf, lambda tensor: tensor.to(device or tensor.device, copy=True))
+
+    return paired(saved, live, placed)
 
 
 @torch.no_grad()
-def checksum(tensor: Tensor) -> list[int]:
-    """Return a few numbers that change when any bit of a tensor does. It waits for the device."""
-    sums = []
+def fingerprint(tensor: Tensor) -> list[int]:
+    """Return a few numbers that change when any bit of a tensor does, or its order. It waits for the device."""
+    numbers: list[int] = []
+    for shape, bits in bits_of(tensor):
+        factors = _factors()[: len(bits)].to(bits.device)
+        wide = torch.empty_like(factors)  # One buffer for all chunks, since fresh memory costs more than the sums.
+        sums = [
+            wide[: len(chunk)].copy_(chunk).mul_(factors[: len(chunk)]).sum() for chunk in torch.split(bits, _CHUNK)
+        ]
+        numbers += [*shape, hash(tuple(torch.stack(sums).tolist()))]
+    return numbers
+
+
+@functools.cache
+def _factors() -> Tensor:
+    """Return an odd 64-bit number for each place in a chunk. Checkpoints depend on these, so they never change."""
+    noise = bytearray(hashlib.shake_128(b"lightning_lr").digest(8 * _CHUNK))
+    return torch.frombuffer(noise, dtype=torch.int64) | 1
+
+
+def bits_of(tensor: Tensor) -> Iterator[tuple[torch.Size, Tensor]]:
+    """Yield the shape of each dense part of a tensor on this rank, and its memory as a row of integers."""
     for part in _plain_parts(local(tensor).detach()):
-        bits = part.resolve_conj().contiguous().view(-1).view(_INTEGER_OF_SIZE.get(part.element_size(), torch.int32))
-        # All chunks are widened in one buffer, since fresh memory for each would cost more than the sums.
-        wide = bits.new_empty(min(len(bits), _CHECKSUM_CHUNK), dtype=torch.int64)
-        chunks = torch.stack([wide[: len(chunk)].copy_(chunk).sum() for chunk in torch.split(bits, _CHECKSUM_CHUNK)])
-        sums += [*part.shape, hash(tuple(chunks.tolist()))]
-    return sums
+        integers = _INTEGER_OF_SIZE.get(part.element_size(), torch.int32)
+        yield part.shape, part.resolve_conj().contiguous().view(-1).view(integers)
 
 
 def _plain_parts(tensor: Tensor) -> Iterator[Tensor]:

@@ -12,7 +12,7 @@ import torch
 from fsspec.core import url_to_fs
 
 from lightning_lr.schedules.secrets import hide_in_path
-from lightning_lr.trainer.checkpoint import SavedLoop, encode_loop, states_in
+from lightning_lr.trainer.checkpoint import EMPTY_LOOP, states_in
 
 _LEVELS_SEARCHED = 5
 # Within a checkpoint's folder: that of FSDP and ModelParallelStrategy, of ZeRO stages 0 to 2, and of stage 3.
@@ -65,7 +65,7 @@ def _scheduler_states(checkpoint: Any) -> dict[str, Any]:
         ]
         holders = {id(item): item for item in level if isinstance(item, dict | list | tuple)}.values()
         level = [inner for item in holders for inner in (item.values() if isinstance(item, dict) else item)]
-    return {str(number): {"loop": encode_loop(SavedLoop())} | state for number, state in enumerate(found)}
+    return {str(number): {"loop": EMPTY_LOOP} | state for number, state in enumerate(found)}
 
 
 def _load(path: Path, given: str) -> Any:

@@ -1,9 +1,6 @@
 """`preview`: a real fit of a copy of the model, in one process, that stops before its first batch."""
 
 import contextlib
-import copy
-import warnings
-from collections.abc import Sized
 from pathlib import Path
 from typing import Any
 
@@ -14,19 +11,18 @@ from lightning.pytorch.callbacks import (
     LearningRateFinder,
     StochasticWeightAveraging,
 )
-from lightning.pytorch.strategies import ModelParallelStrategy
 
 from lightning_lr.report.preview import Preview, unknowns_of
 from lightning_lr.report.track import Track
 from lightning_lr.schedules import checks
-from lightning_lr.trainer.adapters import internals, other_callbacks
-from lightning_lr.trainer.adapters.other_callbacks import is_a
+from lightning_lr.trainer.adapters import other_callbacks, probe
 from lightning_lr.trainer.fit import diagnostics
 from lightning_lr.trainer.fit.coordinator import Coordinator
-from lightning_lr.trainer.messages import Warner
 from lightning_lr.trainer.options import specs_in
 from lightning_lr.trainer.recovery import DivergenceRecovery
-from lightning_lr.trainer.state import model_copy, rehearsal
+from lightning_lr.trainer.rehearsal.rehearsal import NO_STEP, Rehearsal
+from lightning_lr.trainer.rehearsal.stand_ins import Done, Driver
+from lightning_lr.trainer.reporter import warn_of_length
 
 _DECIDED_IN_THE_RUN = {
     StochasticWeightAveraging: "the rates after StochasticWeightAveraging takes over.",
@@ -35,7 +31,6 @@ _DECIDED_IN_THE_RUN = {
     BatchSizeFinder: "the length after BatchSizeFinder has chosen a batch size.",
     DivergenceRecovery: "rewinds, each of which lowers the rate.",
 }
-_PREFIX = "lightning_lr: "
 
 
 def preview(
@@ -72,35 +67,31 @@ def preview(
         >>> preview(trainer, DemoModel(lr=1.0)).values()
         {'lr': [1.0, 0.75, 0.5, 0.25]}
     """
-    if is_a(train_dataloaders, LightningDataModule):
-        train_dataloaders, datamodule = None, train_dataloaders
-    original, model, datamodule = model, model_copy.of_model(model), copy.copy(datamodule)
-    for source in (model, datamodule):
-        if source is not None and train_dataloaders is None:
-            rehearsal.spare_loaders(source, "train_dataloader")
-    if is_a(trainer.strategy, ModelParallelStrategy) and any(True for _ in model.parameters()):
-        model.configure_model = lambda: None  # type: ignore[method-assign]  # Sharding needs the other processes.
-    with rehearsal.unnoticed(uses_cuda=False), warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        try:
-            _stand_in(trainer, original).fit(
-                model, rehearsal.own_copy(train_dataloaders), datamodule=datamodule, ckpt_path=ckpt_path
-            )
-        except _Planned as planned:
-            result = planned.preview
-        else:
-            raise ValueError(rehearsal.NO_STEP)
-    ours = [str(warning.message) for warning in caught if str(warning.message).startswith(_PREFIX)]
-    result.warnings = [message.removeprefix(_PREFIX) for message in ours]
+    probe.require("preview", trainer)
+    planner = _Planner()
+    coordinator = Coordinator.latest(trainer)
+    peak = coordinator.choice.peak if coordinator and coordinator.choice.is_for(model) else None
+    with (
+        checks.held_warnings() as warnings,
+        Rehearsal(trainer, model, train_dataloaders, val_dataloaders, datamodule) as rehearsal,
+        contextlib.suppress(Done),
+    ):
+        rehearsal.preview(planner, peak, ckpt_path)
+    if (result := planner.preview) is None:
+        raise ValueError(NO_STEP)
+    result.warnings = warnings
     result.unknowns += [what for cls, what in _DECIDED_IN_THE_RUN.items() if other_callbacks.find(trainer, cls)]
     for message in result.warnings:
         checks.warn(message)
     return result
 
 
-class _Planned(Exception):
-    def __init__(self, preview: Preview) -> None:
-        self.preview = preview
+class _Planner(Driver):
+    preview: Preview | None = None
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.preview = _plan(trainer)
+        raise Done
 
 
 def _plan(trainer: Trainer) -> Preview:
@@ -118,47 +109,7 @@ def _plan(trainer: Trainer) -> Preview:
             and controller.cooling is None
         ):
             if line := diagnostics.describe_other_length(controller, limits.total):
-                Warner(trainer).about_length(line)
+                warn_of_length(trainer, line)
         result._tracks.append(Track(controller, run.end if limits.end is None else limits.end))
         result.unknowns += unknowns_of(rule.rule, controller)
     return result
-
-
-def _stand_in(real: Trainer, original: LightningModule) -> Any:
-    """A Trainer with the real one's limits, which splits its data as if the other processes were there."""
-    package: Any = rehearsal.package_of(real)
-
-    class Probe(package.Callback):  # type: ignore[misc]
-        def setup(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
-            other_callbacks.set_callbacks(trainer, [self, *rehearsal.shaping_the_plan(trainer)])
-
-        def on_train_start(self, trainer: Trainer, *args: Any) -> None:
-            raise _Planned(_plan(trainer))
-
-    class LengthsOnly(package.strategies.SingleDeviceStrategy):  # type: ignore[misc]
-        is_distributed = internals.uses_distributed_sampler(real)
-        handles_gradient_accumulation = real.strategy.handles_gradient_accumulation
-
-        def process_dataloader(self, dataloader: Any) -> object:
-            with contextlib.suppress(TypeError, NotImplementedError):
-                if isinstance(dataloader, Sized):
-                    return range(len(dataloader))
-            return iter(())
-
-    class StandIn(package.Trainer):  # type: ignore[misc]
-        num_devices, num_nodes, world_size = real.num_devices, real.num_nodes, real.num_devices * real.num_nodes
-        distributed_sampler_kwargs = {"num_replicas": internals.data_parallel_size(real), "rank": 0}  # noqa: RUF012
-
-    stand_in = StandIn(
-        **rehearsal.options_like(real, Probe()),
-        accelerator="cpu",
-        strategy=LengthsOnly(),
-        default_root_dir=real.default_root_dir,
-        limit_val_batches=0,
-        logger=False,
-    )
-    Coordinator.of(stand_in).found_peak = (Coordinator.latest(real) or Coordinator(None, {})).peak_found_for(original)
-    Coordinator.of(stand_in).is_search_settled = True
-    internals.leave_out_sanity_check(stand_in)
-    stand_in.fast_dev_run = other_callbacks.is_dev_run(real)
-    return stand_in

@@ -14,7 +14,6 @@ from lightning_lr.control.adjustments.recovery import Recovery
 from lightning_lr.control.controller import Controller
 from lightning_lr.control.history import sentence
 from lightning_lr.control.plateau import Plateau
-from lightning_lr.control.state import SavedRule
 from lightning_lr.report import drawing, text
 from lightning_lr.report.checkpoints import read_states
 from lightning_lr.report.drawing import Chart, Line
@@ -27,13 +26,16 @@ from lightning_lr.trainer import checkpoint
 
 
 class _ExplainedRule:
-    def __init__(self, saved: SavedRule, loop: checkpoint.SavedLoop) -> None:
-        self.saved, self.state, self.loop = saved, saved.state, loop
+    def __init__(self, whole: checkpoint.Saved) -> None:
+        self.saved = saved = whole.rule
+        self.state = saved.state
+        self.search = whole.search
+        self.handed_to_swa = whole.handed_to_swa
         get = saved.state.adjustments.get
         self.cuts, self.scale, self.recovery = get(PlateauCuts), get(ManualScale), get(Recovery)
         self.plateau = None if saved.plateau is None else Plateau.from_dict(saved.plateau)
         self.track: Track | None = None
-        self.no_future = "StochasticWeightAveraging sets the rate from here on." if loop.handed_to_swa else ""
+        self.no_future = "StochasticWeightAveraging sets the rate from here on." if self.handed_to_swa else ""
         try:
             plan = saved.plan_with(Schedule.from_dict(saved.schedule), self.plateau)
             self.track = Track(Controller(plan, saved.state), saved.run.end)
@@ -79,9 +81,9 @@ class _ExplainedRule:
             "consumed": None if self.saved.run.budget is None else state.progress.consumed,
             "scale": self.scale.factor_at(state.progress) if self.scale else 1.0,
             "recovery": self.recovery and asdict(self.recovery),
-            "peak_search": self.loop.search and saved_search.encode(self.loop.search),
+            "peak_search": self.search and saved_search.encode(self.search),
             "values": {}
-            if self.loop.handed_to_swa
+            if self.handed_to_swa
             else {group.name: self.saved.values[group.place] for group in state.groups},
             "peaks": {group.name: group.peak for group in state.groups},
             "plateau": plateau,
@@ -112,8 +114,8 @@ class _ExplainedRule:
         if state.history.dropped:
             events.append(f"{state.history.dropped} events from the middle of the run were not kept.")
         blocks = ["\n".join(map(text.paragraph, part)) for part in (lines, events)]
-        groups = [] if self.loop.handed_to_swa else [text.table(rows)]
-        search = [] if self.loop.search is None else [f"The peak search:\n{PeakSearch(**vars(self.loop.search))}"]
+        groups = [] if self.handed_to_swa else [text.table(rows)]
+        search = [] if self.search is None else [f"The peak search:\n{PeakSearch(**vars(self.search))}"]
         return "\n\n".join([blocks[0], *groups, *search, blocks[1]])
 
     def _plateau_line(self) -> str:
@@ -172,7 +174,7 @@ class Explanation:
 
     @classmethod
     def of(cls, path: str | Path) -> "Explanation":
-        return cls([_ExplainedRule(*checkpoint.decode(state)) for state in read_states(path).values()])
+        return cls([_ExplainedRule(checkpoint.decode(state)) for state in read_states(path).values()])
 
     def as_json(self) -> dict[str, Any]:
         return {"rules": [rule.as_json() for rule in self.rules]}

@@ -1,16 +1,18 @@
 """Checks of single arguments, each failing with the argument's name and the remedy."""
 
+import contextlib
 import difflib
 import math
 import os
 import reprlib
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, get_args
 
 from lightning_lr.schedules.secrets import hide_in_path, hide_in_text
 
 MAX_SIZE = 10_000
+_SIGNATURE = "lightning_lr: "
 
 # Other libraries' words, and ours for them. The nearest spelling would mislead.
 _OTHER_LIBRARIES = {
@@ -48,8 +50,23 @@ class ScheduleWarning(UserWarning):
     """
 
 
+def signed(message: str) -> str:
+    """Return a message as the user gets it: under our name, and without the secrets of any URL."""
+    return _SIGNATURE + hide_in_text(message)
+
+
 def warn(message: str) -> None:
-    warnings.warn(f"lightning_lr: {hide_in_text(message)}", ScheduleWarning, stacklevel=2)
+    warnings.warn(signed(message), ScheduleWarning, stacklevel=2)
+
+
+@contextlib.contextmanager
+def held_warnings() -> Iterator[list[str]]:
+    """Hold back all warnings. Afterwards, the list has the messages of our own."""
+    ours: list[str] = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield ours
+    ours += [str(each.message).removeprefix(_SIGNATURE) for each in caught if each.category is ScheduleWarning]
 
 
 def brief(value: object) -> str:

@@ -11,14 +11,13 @@ from typing_extensions import override
 
 from lightning_lr.compat.base import Translation
 from lightning_lr.control.history import Event
-from lightning_lr.old_pickles import upgrade_callback
 from lightning_lr.schedules import checks
 from lightning_lr.schedules.value import PICKLED, KeepsCode
 from lightning_lr.trainer import checkpoint
 from lightning_lr.trainer.adapters import other_callbacks
 from lightning_lr.trainer.fit.coordinator import Coordinator
 from lightning_lr.trainer.options import Origin, RuleOptions, RuleSpec, specs_in
-from lightning_lr.trainer.rule import Rule, given_options
+from lightning_lr.upgrades.pickles import upgrade_callback
 
 if TYPE_CHECKING:
     from lightning_lr.report.peak_search import PeakSearch
@@ -51,8 +50,8 @@ class ScheduleCallback(KeepsCode, RuleOptions, EitherCallback):
         vars(self).update(state if PICKLED in state else upgrade_callback(state))
         pickled = vars(self).pop(PICKLED)
         translated = {"schedule": Translation(**pickled["translation"])} if pickled.get("translation") else {}
-        options = given_options(**pickled["options"] | translated)
-        self._spec = RuleSpec(Rule.of(options), options, pickled["origin"], pickled["optimizer"])
+        spec = RuleSpec.of(pickled["options"] | translated)
+        self._spec = replace(spec, origin=pickled["origin"], optimizer=pickled["optimizer"])
         self._post_init()
 
     @property
@@ -114,11 +113,11 @@ class ScheduleCallback(KeepsCode, RuleOptions, EitherCallback):
         else:
             other_callbacks.place(trainer, self)
             if self._searches_in(trainer):
-                _on_demand("tuning.trial_runner").check_strategy(trainer, 'peak="auto"')
+                _on_demand("tuning.support").check(trainer, 'peak="auto"')
 
     def _searches_in(self, trainer: Trainer) -> bool:
         wanted = any(spec.rule.auto_peak for _, spec in specs_in(trainer))
-        return wanted and not self._coordinator.is_search_settled
+        return wanted and self._coordinator.fit is None and self._coordinator.choice.source != "rehearsal"
 
     @override
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -129,7 +128,6 @@ class ScheduleCallback(KeepsCode, RuleOptions, EitherCallback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._coordinator = Coordinator.of(trainer)
         if self._searches_in(trainer):
-            self._coordinator.is_search_settled = True
             _on_demand("tuning.auto").search_if_fresh(trainer)
         self._coordinator.start(self)
 

@@ -1,28 +1,23 @@
 """The ways in from a LightningModule: `ScheduleMixin` and `with_schedule`. Both only build callbacks."""
 
 import functools
-import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 from lightning.pytorch import LightningModule, Trainer
 from torch.optim import Optimizer
+from typing_extensions import Unpack
 
 from lightning_lr.compat.paddle import LearningRateDecay
-from lightning_lr.control.auto_peak import AutoPeak
-from lightning_lr.control.budget import Budget
 from lightning_lr.control.cooldown import Cooldown
 from lightning_lr.control.plateau import Plateau
-from lightning_lr.optim.binding import GroupSelection
 from lightning_lr.schedules import checks
 from lightning_lr.schedules.base import Schedule
-from lightning_lr.schedules.choices import Interval, OnChange
-from lightning_lr.schedules.lengths import Length
 from lightning_lr.schedules.value import Value
-from lightning_lr.trainer.adapters import internals, other_callbacks
+from lightning_lr.trainer.adapters import internals, other_callbacks, probe
 from lightning_lr.trainer.callback import ScheduleCallback
 from lightning_lr.trainer.fit.coordinator import Coordinator
-from lightning_lr.trainer.options import specs_in
+from lightning_lr.trainer.options import HelperOptions, specs_in
 from lightning_lr.trainer.rule import SchedulerFactory
 
 AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
@@ -32,41 +27,15 @@ def with_schedule(
     module: Any,
     optimizer: AnyOptimizer,
     schedule: Schedule | LearningRateDecay | SchedulerFactory | None = None,
-    *,
-    plateau: Plateau | None = None,
-    cooldown: Cooldown | None = None,
-    interval: Interval | None = None,
-    groups: GroupSelection = None,
-    hyperparameter: str = "lr",
-    new_group_warmup: Length = 0,
-    total_steps: int | float | None = None,
-    on_change: OnChange | None = None,
-    log: bool = True,
-    peak: float | Literal["auto"] | AutoPeak | None = None,
-    replace_scheduler: bool = False,
-    budget: str | Budget | None = None,
-    scale_file: str | os.PathLike[str] | None = None,
+    **options: Unpack[HelperOptions],
 ) -> AnyOptimizer:
     """Schedule an optimizer from within `configure_optimizers`.
 
     Args:
         module: The LightningModule: `self`.
         optimizer: The optimizer to schedule.
-        schedule: The curve. This and the rest are as for `ScheduleCallback`.
-        plateau: Reduces the value when a metric stops improving.
-        cooldown: Ends the run with a fall from the value in use.
-        interval: "step", or "epoch" to hold the value through each epoch.
-        groups: The parameter groups to schedule, by name or index. By default all.
-        hyperparameter: Any numeric key of a group.
-        new_group_warmup: The warmup of a group that is added during the run.
-        total_steps: The run's length, in place of the one found from the Trainer.
-        on_change: What to do when a run is resumed with other settings.
-        log: Whether the value is logged and shown.
-        peak: The peak of the highest group, in place of the optimizer's own. The others keep their ratio to it.
-            With "auto" or an `AutoPeak`, the fit searches for it before it trains.
-        replace_scheduler: Drop the scheduler that the module returns for the optimizer, instead of refusing it.
-        budget: The run's length in samples, tokens or time, such as "10B tokens". The schedule then follows that.
-        scale_file: A file or URL. A number that is written there during the run multiplies the value.
+        schedule: The curve, as for `ScheduleCallback`.
+        **options: Any other argument of `ScheduleCallback`, such as `plateau`, `peak` or `groups`.
 
     Returns:
         The optimizer, for `configure_optimizers` to return.
@@ -87,26 +56,12 @@ def with_schedule(
     """
     if not other_callbacks.is_a(module, LightningModule) or not hasattr(optimizer, "param_groups"):
         raise TypeError("with_schedule takes the module, then the optimizer: with_schedule(self, optimizer, schedule).")
-    callback = ScheduleCallback(
-        schedule,
-        plateau=plateau,
-        cooldown=cooldown,
-        interval=interval,
-        groups=groups,
-        hyperparameter=hyperparameter,
-        new_group_warmup=new_group_warmup,
-        total_steps=total_steps,
-        on_change=on_change,
-        log=log,
-        peak=peak,
-        replace_scheduler=replace_scheduler,
-        budget=budget,
-        scale_file=scale_file,
-    )
+    callback = ScheduleCallback(schedule, **options)
     trainer = _trainer_of(module)
     if trainer is None:
         checks.warn("with_schedule has no effect outside a Trainer. In a loop of your own, use ScheduledLR.")
         return optimizer
+    probe.require("with_schedule", trainer)
     callback._install(trainer, "helper", optimizer)
     if loaded := internals.loaded_checkpoint(trainer):  # The callback comes too late for the hook that tells of it.
         Coordinator.of(trainer).load_checkpoint(loaded)

@@ -1,11 +1,13 @@
 """The arguments of `ScheduleCallback`, apart from Lightning, so that the `lightning-lr` command starts quickly."""
 
+import inspect
 import os
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
 from torch.optim import Optimizer
 
+from lightning_lr.compat.factories import translate
 from lightning_lr.compat.paddle import LearningRateDecay
 from lightning_lr.control.auto_peak import AutoPeak
 from lightning_lr.control.budget import Budget
@@ -16,19 +18,39 @@ from lightning_lr.schedules.base import Schedule
 from lightning_lr.schedules.choices import Interval, OnChange
 from lightning_lr.schedules.lengths import Length
 from lightning_lr.schedules.value import shown
-from lightning_lr.trainer.rule import Rule, SchedulerFactory, given_options
+from lightning_lr.trainer.rule import Rule, SchedulerFactory
 
 Origin = Literal["callback", "mixin", "helper", "flags"]
 
 
 @dataclass(frozen=True, eq=False)
 class RuleSpec:
-    """What one callback asks for. `options` holds the arguments that its rule was made from."""
+    """What one callback asks for. `options` holds those of its arguments that differ from their defaults."""
 
     rule: Rule
     options: dict[str, Any]
     origin: Origin = "callback"
     optimizer: Optimizer | None = None  # The optimizer that `with_schedule` was given.
+
+    @classmethod
+    def of(cls, arguments: dict[str, Any]) -> "RuleSpec":
+        """Check some of a callback's arguments. In a config, null stands for the default."""
+        given = {name: value for name, value in arguments.items() if not _is_default(name, value)}
+        if "schedule" in given:
+            given["schedule"] = _translated(given["schedule"])
+        return cls(Rule.of(DEFAULTS | given), given)
+
+
+def _is_default(name: str, value: object) -> bool:
+    return value is None or (type(value) is type(DEFAULTS[name]) and value == DEFAULTS[name])
+
+
+def _translated(schedule: Any) -> Any:
+    """Turn a scheduler factory into its plan at once, since a lambda could not be sent to spawned processes."""
+    is_schedule_class = isinstance(schedule, type) and issubclass(schedule, Schedule)
+    if callable(schedule) and not is_schedule_class and not hasattr(schedule, "_as_schedule"):
+        return translate(schedule)
+    return schedule
 
 
 def specs_in(trainer: Any) -> list[tuple[Any, RuleSpec]]:
@@ -94,24 +116,8 @@ class RuleOptions:
         budget: str | Budget | None = None,
         scale_file: str | os.PathLike[str] | None = None,
     ) -> None:
-        options = given_options(
-            schedule=schedule,
-            plateau=plateau,
-            cooldown=cooldown,
-            interval=interval,
-            optimizer=optimizer,
-            groups=groups,
-            hyperparameter=hyperparameter,
-            new_group_warmup=new_group_warmup,
-            total_steps=total_steps,
-            on_change=on_change,
-            log=log,
-            peak=peak,
-            replace_scheduler=replace_scheduler,
-            budget=budget,
-            scale_file=scale_file,
-        )
-        self._spec = RuleSpec(Rule.of(options), options)
+        arguments = {name: value for name, value in locals().items() if name in DEFAULTS}
+        self._spec = RuleSpec.of(arguments)
         self._post_init()
 
     def _post_init(self) -> None:
@@ -144,3 +150,24 @@ class RuleOptions:
     def budget(self) -> Budget | None:
         """The budget, if one was given."""
         return self._rule.budget
+
+
+DEFAULTS = {name: parameter.default for name, parameter in inspect.signature(RuleOptions).parameters.items()}
+
+
+class HelperOptions(TypedDict, total=False):
+    """The types of the options that `with_schedule` passes on."""
+
+    plateau: Plateau | None
+    cooldown: Cooldown | None
+    interval: Interval | None
+    groups: GroupSelection
+    hyperparameter: str
+    new_group_warmup: Length
+    total_steps: int | float | None
+    on_change: OnChange | None
+    log: bool
+    peak: float | Literal["auto"] | AutoPeak | None
+    replace_scheduler: bool
+    budget: str | Budget | None
+    scale_file: str | os.PathLike[str] | None

@@ -9,7 +9,6 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from lightning_lr.compat.base import EpochArgument, Translation
-from lightning_lr.compat.factories import translate
 from lightning_lr.control import units
 from lightning_lr.control.auto_peak import AutoPeak, as_peak
 from lightning_lr.control.budget import Budget, as_budget
@@ -31,34 +30,6 @@ if TYPE_CHECKING:
     SchedulerFactory: TypeAlias = Callable[[Optimizer], Any]  # timm's schedulers have a base class of their own.
 else:  # LightningCLI finds the classes that it may build from this type.
     SchedulerFactory = Callable[[Optimizer], LRScheduler]
-
-DEFAULTS: dict[str, Any] = {
-    "schedule": None,
-    "plateau": None,
-    "cooldown": None,
-    "interval": None,
-    "optimizer": None,
-    "groups": None,
-    "hyperparameter": "lr",
-    "new_group_warmup": 0,
-    "total_steps": None,
-    "on_change": None,
-    "log": True,
-    "peak": None,
-    "replace_scheduler": False,
-    "budget": None,
-    "scale_file": None,
-}
-
-
-def given_options(**options: Any) -> dict[str, Any]:
-    """Return the options that differ from their defaults. In a config, null stands for the default."""
-    options["schedule"] = _translated(options.get("schedule"))
-    return {
-        name: value
-        for name, value in options.items()
-        if value is not None and (type(value) is not type(DEFAULTS[name]) or value != DEFAULTS[name])
-    }
 
 
 @dataclass(frozen=True)
@@ -105,6 +76,11 @@ class Rule:
     def sets_rate(self) -> bool:
         return self.hyperparameter == "lr"
 
+    @property
+    def may_end_the_run(self) -> bool:
+        has_last_cut = self.plateau is not None and self.plateau.max_cuts is not None
+        return has_last_cut or self.cooldown is not None or self.budget is not None
+
     def plan(self, run: Run) -> Plan:
         return Plan(self.schedule, self.plateau, run, self.is_foreign, self.peak if self.is_foreign else None)
 
@@ -149,7 +125,7 @@ class Rule:
 
     @classmethod
     def of(cls, options: dict[str, Any]) -> "Rule":
-        options = DEFAULTS | options
+        """Check a full set of options."""
         given = options["schedule"]
         if isinstance(given, Translation):
             translation = given
@@ -187,14 +163,6 @@ def searched_among(rules: Sequence[Rule]) -> list[bool]:
     """Say of each rule whether a search sets its peak: those with `peak="auto"`, or else all rules on the rate."""
     any_auto = any(rule.auto_peak for rule in rules)
     return [rule.auto_peak is not None if any_auto else rule.sets_rate for rule in rules]
-
-
-def _translated(schedule: Any) -> Any:
-    """Turn a scheduler factory into its plan at once, since a lambda could not be sent to spawned processes."""
-    is_schedule_class = isinstance(schedule, type) and issubclass(schedule, Schedule)
-    if callable(schedule) and not is_schedule_class and not hasattr(schedule, "_as_schedule"):
-        return translate(schedule)
-    return schedule
 
 
 def _path(given: object) -> str:

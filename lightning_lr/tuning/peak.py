@@ -12,13 +12,14 @@ from lightning_lr.schedules import checks
 from lightning_lr.schedules.choices import Mode
 from lightning_lr.schedules.lengths import Length
 from lightning_lr.schedules.secrets import hide_in_path
-from lightning_lr.trainer import checkpoint
+from lightning_lr.trainer import checkpoint, reporter
 from lightning_lr.trainer.adapters import internals
 from lightning_lr.trainer.adapters.other_callbacks import is_a
-from lightning_lr.trainer.messages import say
+from lightning_lr.trainer.rehearsal.rehearsal import Rehearsal
+from lightning_lr.trainer.reporter import say
+from lightning_lr.tuning import support
 from lightning_lr.tuning.run_info import run_info
 from lightning_lr.tuning.searching import search_peak
-from lightning_lr.tuning.trial_runner import TrialRunner, check_strategy
 
 
 def find_peak(
@@ -75,19 +76,18 @@ def find_peak(
     checks.flag("apply", apply)
     if not is_a(trainer, Trainer) or not is_a(internals.uncompiled(model), LightningModule):
         raise TypeError("find_peak takes the Trainer, then the model: find_peak(trainer, model, train, val).")
-    if is_a(train_dataloaders, LightningDataModule):
-        train_dataloaders, datamodule = None, train_dataloaders
     _check(trainer)
+    reporter.forget(trainer)
     if trainer.strategy.launcher is not None:  # By the real Trainer, which must be able to stop them later.
         trainer.strategy.launcher.launch(lambda: None, trainer=trainer)
-    with contextlib.closing(TrialRunner(trainer, model, train_dataloaders, val_dataloaders, datamodule)) as runner:
+    with Rehearsal(trainer, model, train_dataloaders, val_dataloaders, datamodule) as rehearsal:
         if (path := internals.checkpoint_to_resume(trainer)) is not None:
-            return _instead_of_a_search(runner, path)
-        return search_peak(runner, options, apply=apply)
+            return _instead_of_a_search(rehearsal, path)
+        return search_peak(rehearsal, options, apply=apply)
 
 
 def _check(trainer: Trainer) -> None:
-    check_strategy(trainer, "find_peak")
+    support.check(trainer, "find_peak")
     if internals.forks_or_spawns(trainer.strategy):
         raise ValueError(
             f"find_peak does not work under this {type(trainer.strategy).__name__}, which starts its processes only "
@@ -97,14 +97,14 @@ def _check(trainer: Trainer) -> None:
         raise ValueError("find_peak plans a whole run, and this Trainer has begun one: search with a new Trainer.")
 
 
-def _instead_of_a_search(runner: TrialRunner, path: Any) -> PeakSearch:
+def _instead_of_a_search(rehearsal: Rehearsal, path: Any) -> PeakSearch:
     """Return the search that a checkpoint holds. If that cannot be read, return a result without trials."""
     note = f"The next fit resumes from {hide_in_path(path)} and keeps its peak, so find_peak makes no search."
     say(note)
     with contextlib.suppress(OSError, ValueError):
         for state in read_states(path).values():
-            if (search := checkpoint.decode(state).loop.search) is not None:
+            if (search := checkpoint.decode(state).search) is not None:
                 return PeakSearch(**vars(search))
-    run = run_info(runner)
+    run = run_info(rehearsal)
     stays = run.peak, run.peak
     return PeakSearch(*stays, [], run.cost, run.steps, "score", "min", [note], verdict="unstable", good_range=stays)

@@ -13,18 +13,17 @@ from lightning_lr.control.plateau import Plateau
 from lightning_lr.optim.snapshot import parameters_of
 from lightning_lr.trainer.adapters import other_callbacks
 from lightning_lr.trainer.adapters.other_callbacks import validates
-from lightning_lr.trainer.callback import EitherCallback
 from lightning_lr.trainer.fit.active_rule import ActiveRule
 from lightning_lr.trainer.fit.coordinator import Coordinator
 from lightning_lr.trainer.fit.fit import Fit
 from lightning_lr.trainer.options import specs_in
 from lightning_lr.trainer.recovery import DivergenceRecovery
+from lightning_lr.trainer.rehearsal.rehearsal import NO_STEP, Rehearsal
+from lightning_lr.trainer.rehearsal.stand_ins import Done, Driver
 from lightning_lr.trainer.rule import searched_among
-from lightning_lr.trainer.state import rehearsal
-from lightning_lr.tuning.trial_runner import TrialRunner
 
 _NEVER = 10**9
-_STEPS_TO_MEASURE = 3  # For what a step takes of a budget. The first is slow, and does not count.
+_UPDATES_TO_MEASURE = 3  # For what a step takes of a budget. The first is slow, and does not count.
 
 
 @dataclass(frozen=True)
@@ -43,25 +42,18 @@ class RunInfo:
     callbacks: list[Callback]  # Those of the Trainer, and those that the module adds.
 
 
-class Driver(EitherCallback):
-    """Drives the fit of a copy, as its first callback. It removes the callbacks that do not shape the plan."""
-
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        saver = rehearsal.package_of(trainer).callbacks.ModelCheckpoint  # A module may ask for its folder.
-        savers = [saver(trainer.default_root_dir, save_top_k=0)] * bool(trainer.checkpoint_callback)
-        other_callbacks.set_callbacks(trainer, [self, *rehearsal.shaping_the_plan(trainer), *savers])
-
-    def start_rules(self, trainer: Trainer) -> Fit:
-        specs = specs_in(trainer)
-        if not any(spec.rule.sets_rate for _, spec in specs):
-            replacing = ", replace_scheduler=True" * bool(trainer.lr_scheduler_configs)
-            raise ValueError(
-                "find_peak searches the peak of a rule on the rate, and there is none. Add one, such as "
-                f'ScheduleCallback(Linear(warmup="5%"){replacing}) or --schedule=Linear.'
-            )
-        fit = Coordinator.of(trainer).current_fit(specs[0][0])
-        trainer.check_val_every_n_epoch = _NEVER
-        return fit
+def start_rules(trainer: Trainer) -> Fit:
+    """Start the rules of a trial, and keep it from validating until its driver asks."""
+    specs = specs_in(trainer)
+    if not any(spec.rule.sets_rate for _, spec in specs):
+        replacing = ", replace_scheduler=True" if trainer.lr_scheduler_configs else ""
+        raise ValueError(
+            "find_peak searches the peak of a rule on the rate, and there is none. Add one, such as "
+            f'ScheduleCallback(Linear(warmup="5%"){replacing}) or --schedule=Linear.'
+        )
+    fit = Coordinator.of(trainer).current_fit(specs[0][0])
+    trainer.check_val_every_n_epoch = _NEVER
+    return fit
 
 
 class _Surveyor(Driver):
@@ -69,7 +61,7 @@ class _Surveyor(Driver):
         self._original = original
         self.fit: Fit | None = None
         self.val_batches: list[float] = []
-        self.after_one_step: list[float] = []
+        self._steps_seen: set[float] = set()
         self.watching: list[Callback] = []
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -84,34 +76,25 @@ class _Surveyor(Driver):
                 "parameters. Build the optimizer there, from self.parameters()."
             )
         self.val_batches = list(trainer.num_val_batches) if validates(trainer) else []
-        self.fit = self.start_rules(trainer)
+        self.fit = start_rules(trainer)
         if not any(rule.meter for rule in self.fit.rules):
-            raise _Done
+            raise Done
 
     def on_train_batch_start(self, trainer: Trainer, *args: Any) -> None:
         assert self.fit is not None
-        step = self.fit.tracker.position.progress.step
-        if step >= _STEPS_TO_MEASURE:
-            raise _Done
-        if step and not self.after_one_step:
-            self.after_one_step = [rule.controller.progress.consumed for rule in self.fit.rules]
+        self._steps_seen.add(self.fit.tracker.position.progress.step)
+        if len(self._steps_seen) > _UPDATES_TO_MEASURE:
+            raise Done
 
 
-class _Done(Exception):
-    pass
-
-
-def run_info(runner: TrialRunner) -> RunInfo:
-    surveyor = _Surveyor(runner.original)
-    with contextlib.suppress(_Done):
-        runner.fit(surveyor)
+def run_info(rehearsal: Rehearsal) -> RunInfo:
+    surveyor = _Surveyor(rehearsal.model)
+    with contextlib.suppress(Done):
+        rehearsal.trial(surveyor)
     if (fit := surveyor.fit) is None:
-        raise ValueError(rehearsal.NO_STEP)
+        raise ValueError(NO_STEP)
     trained = int(fit.tracker.position.progress.step)
-    consumed = [rule.controller.progress.consumed for rule in fit.rules]
-    consumption = [total / (trained or 1) for total in consumed]
-    if trained > 1:
-        consumption = [(b - a) / (trained - 1) for a, b in zip(surveyor.after_one_step, consumed, strict=True)]
+    consumption = list(map(_consumption, fit.rules))
     searched = searched_among([rule.rule for rule in fit.rules])
     on_rate = [(rule, each) for rule, each, wanted in zip(fit.rules, consumption, searched, strict=True) if wanted]
     peak = max((peak for rule, _ in on_rate for peak in rule.controller.baseline.peaks), default=0)
@@ -120,7 +103,7 @@ def run_info(runner: TrialRunner) -> RunInfo:
             "The peak search multiplies the optimizer's rate, which has no effect here: it is 0, or the schedule has "
             "absolute rates. Give the optimizer a rate to start from, and a schedule such as Linear."
         )
-    lengths = [steps for rule, each in on_rate if (steps := _length(rule, each)) is not None]
+    lengths = [steps for rule, _ in on_rate if (steps := rule.expected_steps()) is not None]
     (first, per_step), steps = on_rate[0], min(lengths, default=None)
     sizes = first.controller.plan.run.epoch_sizes
     return RunInfo(
@@ -135,16 +118,13 @@ def run_info(runner: TrialRunner) -> RunInfo:
         several_rules=len(on_rate) > 1,
         cost=trained,
         per_step={rule.meter.unit: each for rule, each in zip(fit.rules, consumption, strict=True) if rule.meter},
-        callbacks=[*other_callbacks.callbacks_of(runner.trainer), *surveyor.watching],
+        callbacks=[*other_callbacks.callbacks_of(rehearsal.trainer), *surveyor.watching],
     )
 
 
-def _length(rule: ActiveRule, consumption: float) -> int | None:
-    run = rule.controller.plan.run
-    limits = [rule.limits().total_steps or run.total_steps]
-    if run.budget is not None and consumption:
-        limits.append(math.ceil(run.budget / consumption))
-    return min(filter(None, limits), default=None)
+def _consumption(rule: ActiveRule) -> float:
+    last_step = rule.clock.last_step(rule.controller.progress)
+    return rule.meter.size / last_step if rule.meter and last_step else 0
 
 
 def _warmup(rule: ActiveRule, consumption: float) -> float:

@@ -39,7 +39,6 @@ class Scoring:
         self._plateau = plateau
         self._watched = watched_metrics(callbacks)
         self._warn = warn
-        self._has_warned = False
         self._find_mode(None)
 
     @property
@@ -55,8 +54,7 @@ class Scoring:
             given = self._plateau.mode
         direction = infer_direction(self.monitor, declared, self._watched.get(self.monitor, ()))
         self.mode = given or (direction.mode if direction else "min")
-        if not self._has_warned and (doubt := doubt_of(self.monitor, self.mode, direction)):
-            self._has_warned = True
+        if doubt := doubt_of(self.monitor, self.mode, direction):
             self._warn(doubt)
 
     def score(self, outcome: Outcome) -> float | None:

@@ -12,15 +12,17 @@ from lightning_lr.control.saved_search import Trial
 from lightning_lr.report import text
 from lightning_lr.report.peak_search import PeakSearch
 from lightning_lr.trainer.adapters import other_callbacks
+from lightning_lr.trainer.binding.peaks import PeakChoice
 from lightning_lr.trainer.fit.coordinator import Coordinator
-from lightning_lr.trainer.messages import Warner, say
+from lightning_lr.trainer.rehearsal.original import Original
+from lightning_lr.trainer.rehearsal.rehearsal import Rehearsal
+from lightning_lr.trainer.reporter import say, warn
 from lightning_lr.tuning import cost, verdict
 from lightning_lr.tuning.ladder import Ladder, Limits, Rung
 from lightning_lr.tuning.run_info import RunInfo, run_info
 from lightning_lr.tuning.scoring import Scoring
 from lightning_lr.tuning.search import Result
-from lightning_lr.tuning.trial import Outcome, run_trial
-from lightning_lr.tuning.trial_runner import TrialRunner
+from lightning_lr.tuning.trial import Outcome, Squeezer
 
 _SAME_LOSS = 1e-3  # A device may add in another order each time.
 
@@ -29,29 +31,33 @@ class _NotIndependent(Exception):
     """Says why the trials cannot be compared."""
 
 
-def search_peak(runner: TrialRunner, options: AutoPeak, *, apply: bool) -> PeakSearch:
-    """Search, print the table, and with `apply` hand the result to the fit of the runner's Trainer."""
-    trainer, run = runner.trainer, run_info(runner)
-    search = _Search(runner, run, options)
+def search_peak(rehearsal: Rehearsal, options: AutoPeak, *, apply: bool) -> PeakSearch:
+    """Search, print the table, and with `apply` hand the result to the fit of the rehearsal's Trainer."""
+    trainer = rehearsal.trainer
+    original = Original(rehearsal.model)
+    run = run_info(rehearsal)
+    search = _Search(rehearsal, original, run, options)
     share = f", or {search.planned / run.steps:.0%} of the run" if run.steps else ""
     say(f"Searching for the peak rate, from {run.peak:.3g}. This takes up to {search.planned:,} steps{share}.")
     hidden = trainer.progress_bar_callback is None or not trainer.is_global_zero
     with tqdm(desc="Peak search", total=search.planned, unit="step", leave=False, disable=hidden) as bar:
         result = search.run(bar, apply)
     if apply:
-        Coordinator.of(trainer).take_search(runner.original, result)
+        Coordinator.of(trainer).choice = PeakChoice.of_search(result, rehearsal.model)
     if trainer.is_global_zero:
         text.emit(result._summary())
     for warning in result.warnings:
-        search.warn(warning)
+        warn(trainer, warning)
     return result
 
 
 class _Search:
     """Runs the trials that the ladder asks for, checks that they are independent, and keeps their record."""
 
-    def __init__(self, runner: TrialRunner, run: RunInfo, options: AutoPeak) -> None:
-        self._runner, self._run, self.warn = runner, run, Warner(runner.trainer)
+    def __init__(self, rehearsal: Rehearsal, original: Original, run: RunInfo, options: AutoPeak) -> None:
+        self._rehearsal = rehearsal
+        self._original = original
+        self._run = run
         self._warnings: list[str] = []
         stops_early = any(other_callbacks.is_a(each, EarlyStopping) for each in run.callbacks)
         self._limits: Limits = cost.limits_for(options.cost, run, stops_early)
@@ -65,12 +71,12 @@ class _Search:
         self._trials: list[Trial] = []
         self._spent: float = run.cost
         self._first_loss: float | None = None
-        self._has_told_the_time = False
         self._bar: Any = None
 
     def _warn_now(self, message: str) -> None:
-        self._warnings.append(message)
-        self.warn(message)
+        if message not in self._warnings:
+            self._warnings.append(message)
+        warn(self._rehearsal.trainer, message)
 
     def run(self, bar: Any, apply: bool) -> PeakSearch:
         run, self._bar = self._run, bar
@@ -98,23 +104,21 @@ class _Search:
     def _try(self, peak: float, rung: Rung, is_listed: bool) -> tuple[Result, float]:
         self._bar.set_postfix(peak=f"{peak:.3g}")
         val_batches, began = rung.val_batches if self._scoring.needs_validation else 0, time.monotonic()
-        outcome = run_trial(
-            self._runner, self._run, peak, rung.steps, self._limits.run_steps, val_batches, self._bar.update
-        )
+        trial = Squeezer(self._original, self._run, rung.steps, self._limits.run_steps, self._bar.update)
+        self._rehearsal.trial(trial, peak, val_batches)
+        outcome = trial.outcome
         spent = outcome.steps + outcome.val_batches * self._run.steps_per_batch
         self._spent += spent
-        self._tell_the_time(outcome, time.monotonic() - began, spent)
+        if not self._trials:
+            self._tell_the_time(outcome.seconds_per_step or (time.monotonic() - began) / max(spent, 1))
         self._check_independence(outcome)
         if is_listed:
             self._trials.append(Trial(peak, outcome.steps, self._scoring.score(outcome)))
         return self._scoring.result(outcome), spent
 
-    def _tell_the_time(self, outcome: Outcome, seconds: float, spent: float) -> None:
-        if not self._has_told_the_time:
-            per_step = outcome.seconds_per_step or seconds / max(spent, 1)
-            self._bar.clear()
-            say(f"At this speed the search takes up to about {tqdm.format_interval(self.planned * per_step + 1)}.")
-        self._has_told_the_time = True
+    def _tell_the_time(self, seconds_per_step: float) -> None:
+        self._bar.clear()
+        say(f"At this speed the search takes up to about {tqdm.format_interval(self.planned * seconds_per_step + 1)}.")
 
     def _check_independence(self, outcome: Outcome) -> None:
         if outcome.changed_the_original:

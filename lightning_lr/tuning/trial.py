@@ -8,17 +8,18 @@ from typing import Any, NamedTuple
 
 from lightning.pytorch import LightningModule, Trainer
 
+from lightning_lr.control.divergence import DivergenceDetector
 from lightning_lr.control.progress import Progress
-from lightning_lr.trainer.adapters import other_callbacks, ranks
+from lightning_lr.trainer.adapters import listening, other_callbacks, ranks
 from lightning_lr.trainer.fit.active_rule import ActiveRule
 from lightning_lr.trainer.fit.fit import Fit
 from lightning_lr.trainer.options import specs_in
 from lightning_lr.trainer.plateau import plateau_checks
 from lightning_lr.trainer.recovery import DivergenceRecovery, health
-from lightning_lr.tuning.original import Original
-from lightning_lr.tuning.run_info import Driver, RunInfo
-from lightning_lr.tuning.skipping import Skipping
-from lightning_lr.tuning.trial_runner import TrialRunner
+from lightning_lr.trainer.recovery.step_guard import Fate, StepGuard, is_above_one
+from lightning_lr.trainer.rehearsal.original import Original
+from lightning_lr.trainer.rehearsal.stand_ins import Driver
+from lightning_lr.tuning.run_info import RunInfo, start_rules
 
 _WARMUP_SHARE = 0.125  # Of a trial. The run's own share would be a step or two.
 _CLOSING_SHARE = 0.2  # Stands for the decay that a plateau rule or a cooldown will bring.
@@ -50,7 +51,7 @@ def run_step(step: int, trial_steps: int, run_steps: int, warmup: float) -> int:
     return math.ceil(warmup + (step - own_warmup) * (run_steps - warmup) / (trial_steps - own_warmup) - 1e-9)
 
 
-class _Squeezer(Driver):
+class Squeezer(Driver):
     """Moves the rules through the whole run's schedule within one trial. It takes their place among the callbacks."""
 
     def __init__(
@@ -62,18 +63,19 @@ class _Squeezer(Driver):
         self._rules: list[ActiveRule] = []
         self._counts_batches, self._own_losses = False, list[float]()
         self.outcome = Outcome(0, 0, False, [], {}, {})
-        self._skipping: Skipping | None = None
+        self._guard: StepGuard | None = None
         self._first_step_ended = 0.0
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        fit = self.start_rules(trainer)
+        fit = start_rules(trainer)
         self._fit = fit
         self._rules, self._counts_batches = fit.rules, fit.run_length.counts_batches
         for callback, _ in specs_in(trainer):
             other_callbacks.remove(trainer, callback)
         for recovery in self._run_info.callbacks:
             if isinstance(recovery, DivergenceRecovery):
-                self._skipping = Skipping(trainer, recovery._options.skip_outliers)
+                self._guard = StepGuard(trainer, DivergenceDetector(), recovery.options.skip_outliers)
+                listening.to_steps(trainer, self._guard.before_training_step, self._guard.may_clip)
 
     def on_train_batch_start(self, trainer: Trainer, *args: Any) -> None:
         own = self.outcome.steps
@@ -97,6 +99,7 @@ class _Squeezer(Driver):
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *args: Any) -> None:
         if (loss := health.training_loss(trainer, outputs)) is not None:
             self._own_losses.append(loss)
+        fate = self._fate_of_step(outputs)
         steps = self.outcome.steps + 1 if self._counts_batches else trainer.global_step
         if steps == self.outcome.steps:
             return
@@ -109,13 +112,21 @@ class _Squeezer(Driver):
         else:
             seconds = (time.monotonic() - self._first_step_ended) / (steps - 1)
             self.outcome = self.outcome._replace(seconds_per_step=seconds)
-        loss = loss if self._skipping is None else self._skipping.counted_loss(loss)
-        self.outcome.losses.extend([] if loss is None else [loss])
+        if fate is Fate.SPOILED:
+            self.outcome.losses.append(math.nan)
+        elif fate is not Fate.SKIPPED and loss is not None:
+            self.outcome.losses.append(loss)
         self.outcome = self.outcome._replace(steps=steps, blew_up=_has_blown_up(self.outcome.losses))
         if self.outcome.blew_up:
             trainer.should_stop = True
         elif steps + math.ceil(self._run_info.steps_per_batch) > self._steps:
             trainer.should_stop, trainer.check_val_every_n_epoch = True, 1  # Lightning validates a stopped run.
+
+    def _fate_of_step(self, outputs: Any) -> Fate | None:
+        """Settle a step as `DivergenceRecovery` will in the run, but with no replay and no rewind."""
+        if self._guard is None or (step := self._guard.after_batch(outputs)) is None:
+            return None
+        return self._guard.settle(step, is_above_one)
 
     def on_validation_batch_end(self, *args: Any, **kwargs: Any) -> None:
         self.outcome = self.outcome._replace(val_batches=self.outcome.val_batches + 1)
@@ -128,7 +139,8 @@ class _Squeezer(Driver):
         self.outcome.higher_is_better.update({key: plateau_checks.declared_direction(trainer, key) for key in keys})
         self.outcome = self.outcome._replace(changed_the_original=ranks.sums(trainer, [self._original.mend()])[0] > 0)
         self._fit = None
-        self._rules, self._skipping = [], None
+        self._rules = []
+        self._guard = None
 
 
 def _has_blown_up(losses: list[float]) -> bool:
@@ -137,17 +149,3 @@ def _has_blown_up(losses: list[float]) -> bool:
     first = losses[:_FIRST_LOSSES]
     ceiling = median(first) + _BLOWN_UP * max(abs(median(first)), abs(first[0]))
     return len(losses) > _STEPS_BLOWN_UP and min(losses[-_STEPS_BLOWN_UP:]) > ceiling > median(first)
-
-
-def run_trial(
-    runner: TrialRunner,
-    run_info: RunInfo,
-    peak: float,
-    steps: int,
-    run_steps: int,
-    val_batches: int,
-    on_step: Callable[[], object],
-) -> Outcome:
-    squeezer = _Squeezer(runner.unchanged, run_info, steps, run_steps, on_step)
-    runner.fit(squeezer, peak, val_batches)
-    return squeezer.outcome

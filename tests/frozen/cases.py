@@ -35,6 +35,7 @@ from lightning_lr import (
 )
 from lightning_lr.cli import ScheduleCLI
 from lightning_lr.compat import detectron, fairseq, paddle, timm, transformers
+from lightning_lr.trainer.binding.peaks import PeakChoice
 from lightning_lr.trainer.fit.coordinator import Coordinator
 from tests.harness import QUIET, SGD, AdamW, Scripted, Toy, at_step, current, fit, loader, on, plain_optimizer, used
 from tests.trainer.recovery.runs import Harmed, every_16
@@ -148,7 +149,7 @@ def searched():
     """Only the run that saved it had a search's result."""
 
     def as_if_searched(trainer):
-        Coordinator.of(trainer).found_peak = None if trainer.ckpt_path else 0.25
+        Coordinator.of(trainer).choice = PeakChoice() if trainer.ckpt_path else PeakChoice("search", 0.25)
 
     return [ScheduleCallback(Linear()), on("on_fit_start", as_if_searched)], {"max_epochs": 4}
 

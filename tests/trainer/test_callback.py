@@ -1,4 +1,3 @@
-import inspect
 import math
 import pickle
 
@@ -9,7 +8,6 @@ from lightning.pytorch.callbacks import Checkpoint, GradientAccumulationSchedule
 from torch.utils.data import DataLoader
 
 from lightning_lr import WSD, Constant, Cosine, Exponential, Function, Linear, MultiStep, Plateau, ScheduleCallback
-from lightning_lr.trainer.rule import DEFAULTS
 from tests.harness import COSINE_10_WARMUP_2, Stream, Toy, at_step, close, fit, loader, on, rates, stop, used
 
 
@@ -215,10 +213,6 @@ def test_it_shows_its_options_and_they_cannot_be_set():
     assert (callback.schedule, callback.plateau, callback.cooldown) == (Cosine(warmup=2), Plateau(patience=1), None)
     with pytest.raises(AttributeError):
         callback.schedule = Linear()
-
-
-def test_the_rules_defaults_are_the_callbacks():
-    assert {name: p.default for name, p in inspect.signature(ScheduleCallback).parameters.items()} == DEFAULTS
 
 
 def test_the_state_may_be_read_at_any_moment_and_that_changes_nothing():

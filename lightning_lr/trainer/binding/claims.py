@@ -9,9 +9,9 @@ from lightning.pytorch import Callback, Trainer
 
 from lightning_lr.optim.binding import Binding, group_labels
 from lightning_lr.trainer.adapters import other_callbacks
-from lightning_lr.trainer.binding import stock_schedulers
-from lightning_lr.trainer.messages import say
+from lightning_lr.trainer.binding import other_schedulers
 from lightning_lr.trainer.options import RuleSpec, specs_in
+from lightning_lr.trainer.reporter import say
 from lightning_lr.trainer.rule import Rule
 
 _ALIKE = 0.75  # "haed" and "head" are just that alike, and "encoder" and "decoder" are not.
@@ -34,7 +34,7 @@ def grant(trainer: Trainer) -> list[Claim]:
             named = number if len(trainer.optimizers) > 1 else None
         if rule.sets_rate:
             chosen = trainer.optimizers if number is None else trainer.optimizers[number : number + 1]
-            stock_schedulers.refuse_or_replace(trainer, chosen, rule)
+            other_schedulers.refuse_or_replace(trainer, chosen, rule)
         is_ramped = partial(other_callbacks.is_ramped_backbone, trainer)
         binding = Binding(trainer.optimizers, rule.hyperparameter, number, rule.groups, is_ramped)
         key = callback.state_key if spec.optimizer is None else rule.state_key(named)
@@ -91,7 +91,7 @@ def _with_flags_merged(specs: list[tuple[Callback, RuleSpec]]) -> list[tuple[Cal
     parts = [name for name in flags.options if name != "replace_scheduler"]
     say(f"The command line wins over the module's own {', '.join(parts)}.")
     return [
-        (callback, own, Rule.of(own.options | flags.options) if own in overruled else own.rule)
+        (callback, own, RuleSpec.of(own.options | flags.options).rule if own in overruled else own.rule)
         for callback, own in specs
         if own is not flags
     ]

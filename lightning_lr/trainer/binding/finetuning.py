@@ -1,6 +1,7 @@
 """Lets `BaseFinetuning` derive the rate of a new group from the first group's peak, and not from a scheduled value."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch.optim import Optimizer
 
 from lightning_lr.optim.engine import Engine
 from lightning_lr.trainer.adapters import other_callbacks
+from lightning_lr.trainer.adapters.patch import Patch
 
 
 class PeaksForFinetuning:
@@ -22,26 +24,18 @@ class PeaksForFinetuning:
         self._engines = engines
         finetunings = other_callbacks.find_all(trainer, BaseFinetuning)
         self._callbacks = [each for each in finetunings if not other_callbacks.is_a(each, BackboneFinetuning)]
+        self._patches: list[Patch] = []
 
     def attach(self) -> None:
         for callback in self._callbacks:
-            vars(callback)["finetune_function"] = _WithPeaks(callback, self._engines)
+            with_peaks = functools.partial(self._finetune, callback.finetune_function)
+            self._patches.append(Patch(callback, finetune_function=with_peaks))
 
     def detach(self) -> None:
-        for callback in self._callbacks:
-            vars(callback).pop("finetune_function", None)
+        for patch in self._patches:
+            patch.undo()
 
-
-class _WithPeaks:
-    def __init__(self, callback: BaseFinetuning, engines: list[Engine]) -> None:
-        self._callback = callback
-        self._engines = engines
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Give a copy of the callback its own method back."""
-        return functools.partial, (type(self._callback).finetune_function, self._callback)
-
-    def __call__(self, module: Any, epoch: int, optimizer: Optimizer) -> None:
+    def _finetune(self, function: Callable[..., None], module: Any, epoch: int, optimizer: Optimizer) -> None:
         swapped = []
         for engine in self._engines:
             for slot, peak in zip(engine.binding.slots, engine.controller.baseline.real_peaks, strict=True):
@@ -50,7 +44,7 @@ class _WithPeaks:
                 swapped.append((slot, slot.held(), shown))
                 slot.put(shown)
         try:
-            type(self._callback).finetune_function(self._callback, module, epoch, optimizer)
+            function(module, epoch, optimizer)
         finally:
             for slot, held, shown in swapped:
                 if slot.held() is shown:  # Otherwise the function has written it, which the rule will notice.

@@ -4,15 +4,14 @@ from lightning.pytorch import Trainer
 
 from lightning_lr.optim.param_groups import add_left_out, was_left_out
 from lightning_lr.trainer.adapters import other_callbacks
-from lightning_lr.trainer.messages import Warner
+from lightning_lr.trainer.reporter import warn
 
 
 class FrozenParameters:
     """Adds those that `param_groups` left out to their optimizer once they are unfrozen, and warns of any others."""
 
-    def __init__(self, trainer: Trainer, warn: Warner) -> None:
+    def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
-        self._warn = warn
         named = trainer.lightning_module.named_parameters() if other_callbacks.groups_may_join(trainer) else ()
         held = other_callbacks.held_parameters(trainer)
         outside = {name: each for name, each in named if id(each) not in held}
@@ -34,7 +33,8 @@ class FrozenParameters:
         thawed = {name: self._others.pop(name) for name, each in list(self._others.items()) if each.grad is not None}
         held = other_callbacks.held_parameters(self._trainer) if thawed else set()
         if left_out := [name for name, each in thawed.items() if id(each) not in held]:
-            self._warn(
+            warn(
+                self._trainer,
                 f"The parameter {left_out[0]} was unfrozen, but no optimizer holds it, so it does not train. Add it "
                 "with add_param_group, or build the optimizer from param_groups(...).",
                 topic="unfrozen",

@@ -11,8 +11,8 @@ from torch.optim import Optimizer
 from lightning_lr.control.plan import Place
 from lightning_lr.trainer.adapters import internals, other_callbacks
 from lightning_lr.trainer.binding import claims
-from lightning_lr.trainer.messages import Warner, say
 from lightning_lr.trainer.options import specs_in
+from lightning_lr.trainer.reporter import say, warn
 
 
 class Launch:
@@ -64,7 +64,7 @@ class Launch:
         while self._hooks:
             self._hooks.pop().remove()
 
-    def settle_peaks(self, has_states: bool, warn: Warner) -> None:
+    def settle_peaks(self, *, has_states: bool) -> None:
         """Read the peaks for the last time, and agree on them. This is a collective call, for the start of training."""
         trainer = self._trainer
         self.resumed = trainer.ckpt_path is not None and (trainer.global_step > 0 or has_states)
@@ -75,9 +75,9 @@ class Launch:
         if slot := next((s for claim in self.claims for s in claim.binding.slots if s.peak_was_recovered), None):
             left = slot.first_sighting[0]
             say(f"A scheduler has left the rate at {left:.4g}. The peak is that scheduler's own, {slot.peak:.4g}.")
-        self._agree_on_peaks(warn)
+        self._agree_on_peaks()
 
-    def _agree_on_peaks(self, warn: Warner) -> None:
+    def _agree_on_peaks(self) -> None:
         strategy, slots = self._trainer.strategy, [slot for claim in self.claims for slot in claim.binding.slots]
         agreed = strategy.broadcast([[slot.launched, slot.peak, slot.scale] for slot in slots])
         differs = False
@@ -87,7 +87,7 @@ class Launch:
                 slot.launched, slot.peak, slot.scale = launched, peak, scale
         if strategy.reduce_boolean_decision(differs, all=False):
             peaks = ", ".join(f"{peak * scale:.4g}" for _, peak, scale in agreed[:4])
-            warn(f"The ranks were launched with different peaks. All use those of rank zero ({peaks}).")
+            warn(self._trainer, f"The ranks were launched with different peaks. All use those of rank zero ({peaks}).")
 
     def take_over_from(self, old: "Launch", last_used: Callable[[claims.Claim], list[float]]) -> None:
         """Take the peaks from an earlier launch of this fit. Call it in place of `settle_peaks`."""

@@ -1,7 +1,6 @@
 """Finds the groups that a saved rule owned and no rule owns now. A checkpoint would leave them at a scheduled value."""
 
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from lightning_lr.control.plan import Place
@@ -10,6 +9,7 @@ from lightning_lr.control.state import SavedRule
 from lightning_lr.optim.slots import Slot, held
 from lightning_lr.trainer import checkpoint
 from lightning_lr.trainer.binding.launch import Launch
+from lightning_lr.trainer.workarounds import late_groups
 
 
 class GivenUp(NamedTuple):
@@ -24,15 +24,16 @@ class GivenUp(NamedTuple):
 
 
 def given_up(launch: Launch, states: dict[str, Any]) -> list[GivenUp]:
-    owned, found = {slot.address for claim in launch.claims for slot in claim.binding.slots}, []
-    for saved, loop in map(checkpoint.decode, states.values()):
-        hyperparameter = saved.state.hyperparameter
-        for group in () if loop.handed_to_swa else saved.state.groups:
+    owned = {slot.address for claim in launch.claims for slot in claim.binding.slots}
+    found = []
+    for saved in map(checkpoint.decode, states.values()):
+        hyperparameter = saved.rule.state.hyperparameter
+        for group in () if saved.handed_to_swa else saved.rule.state.groups:
             slot = _slot_at(launch, group.place, hyperparameter)
             if slot is None or slot.address in owned:
                 continue
-            was, launched = saved.values[group.place], group.peak / (slot.scale or 1)
-            if group.place in launch.groups and group.place not in {late.place for late in loop.late_groups}:
+            was, launched = saved.rule.values[group.place], group.peak / (slot.scale or 1)
+            if group.place in launch.groups and group.place not in late_groups.load(saved.loop):
                 now = float(held(launch.groups[group.place], hyperparameter))
                 # An optimizer that is used for a second fit still holds the scheduled value.
                 launched = launched if math.isclose(now, was, rel_tol=1e-6) and not launch.resumed else now
@@ -48,12 +49,14 @@ def _slot_at(launch: Launch, place: Place, hyperparameter: str) -> Slot | None:
         return None
 
 
-def hand_back(groups: list[GivenUp], continued: list[SavedRule | None], warn: Callable[[str], None]) -> None:
-    """Put these groups back to their launched values. Warn of those that no continued rule has told of."""
+def hand_back(groups: list[GivenUp], continued: list[SavedRule | None]) -> str | None:
+    """Put these groups back to their launched values. Return a message on those that no continued rule tells of."""
     for group in groups:
         if group.slot.tensor is None:
             group.slot.put(group.launched)
         else:
             group.slot.put(group.slot.tensor.clone().fill_(group.launched))
-    if orphans := [group.description for group in groups if not any(map(group.was_in, continued))]:
-        warn(f"The plan differs from the saved one, which had a further rule: {'; '.join(a_few(orphans))}.")
+    orphans = [group.description for group in groups if not any(map(group.was_in, continued))]
+    if not orphans:
+        return None
+    return f"The plan differs from the saved one, which had a further rule: {'; '.join(a_few(orphans))}."

@@ -1,45 +1,87 @@
-"""Applies `peak=`, and the result of a peak search, to the optimizers' own peaks."""
+"""`PeakChoice`: which peak a fit uses in place of the optimizers' own."""
 
 import math
-from collections.abc import Container
-from dataclasses import replace
+import weakref
+from collections.abc import Callable, Container
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
+from lightning_lr.control import saved_search
 from lightning_lr.control.plan import Place
+from lightning_lr.control.saved_search import SavedSearch
+from lightning_lr.trainer.adapters import internals
 from lightning_lr.trainer.binding.claims import Claim
 from lightning_lr.trainer.checkpoint import Saved
 from lightning_lr.trainer.rule import searched_among
+from lightning_lr.upgrades import states
 
 
-def set_peaks(claims: list[Claim], states: list[Saved | None], late: Container[Place], found: float | None) -> None:
-    """Scale the peaks of all rules. A resume keeps the peak of a search, unless the code now gives another."""
-    for claim in claims:
-        claim.binding.found_factor = 1.0
-        if claim.rule.peak is not None:
-            claim.binding.set_highest_peak(claim.rule.peak, late)
-    triples = zip(claims, states, searched_among([claim.rule for claim in claims]), strict=True)
-    searched = [(claim, saved) for claim, saved, is_searched in triples if is_searched]
-    groups = [group for claim, _ in searched for group in claim.binding.groups() if group.place not in late]
-    earlier = [saved for _, saved in searched if saved is not None]
-    before = {group.place: group for saved in earlier for group in saved.rule.state.groups}
-    unchanged = all(math.isclose(before.get(g.place, g).launched, g.launched, rel_tol=1e-7) for g in groups)
-    factor = earlier[0].loop.found_factor if earlier and unchanged else 1.0
-    if earlier and not unchanged and searched[0][0].rule.auto_peak:  # The optimizer's own rate was only a start.
-        found = max(before.get(group.place, group).peak for group in groups)
-    if found is not None and any(group.peak for group in groups):
-        factor = found / max(group.peak for group in groups)
-    for claim, saved in searched:
-        if saved is not None and _now_gives_a_peak(claim, saved):
-            # Otherwise the resume would take the saved peaks for those of a finder, and keep them.
-            saved.rule.state.groups = [replace(group, launched=group.peak) for group in saved.rule.state.groups]
-        else:
-            claim.binding.found_factor = factor
+@dataclass(frozen=True)
+class PeakChoice:
+    """Holds the peak, where it came from, and the model that it is for."""
+
+    source: Literal["code", "search", "rehearsal", "checkpoint"] = "code"
+    peak: float | None = None  # With None, the rules' own `peak=` or the checkpoint decides.
+    search: SavedSearch | None = None
+    model: Callable[[], object] | None = None  # A weak reference. With None, any model will do.
+
+    @classmethod
+    def of_search(cls, search: SavedSearch, model: object) -> "PeakChoice":
+        return cls("search", search.peak if search.applied else None, search, weakref.ref(model))
+
+    def is_for(self, model: object) -> bool:
+        return self.model is None or self.model() is internals.uncompiled(model)
+
+    def or_saved(self, found: list[Saved | None]) -> "PeakChoice":
+        """Return the choice of the saved run, if that had a search and nothing newer has been chosen."""
+        search = next((each.search for each in found if each and each.search), None)
+        return PeakChoice("checkpoint", search=search) if search and self.source == "code" else self
+
+    def apply(self, claims: list[Claim], found: list[Saved | None], late: Container[Place]) -> None:
+        """Scale the peaks of all rules. A resume keeps the peak of a search, unless the code now gives another."""
+        for claim in claims:
+            claim.binding.found_factor = 1.0
+            if claim.rule.peak is not None:
+                claim.binding.set_highest_peak(claim.rule.peak, late)
+        triples = zip(claims, found, searched_among([claim.rule for claim in claims]), strict=True)
+        searched = [(claim, saved) for claim, saved, is_searched in triples if is_searched]
+        factor = self._factor(searched, late)
+        for claim, saved in searched:
+            if saved is not None and _now_gives_a_peak(claim, saved):
+                # Otherwise the resume would take the saved peaks for those of a finder, and keep them.
+                saved.rule.state.groups = [replace(group, launched=group.peak) for group in saved.rule.state.groups]
+            else:
+                claim.binding.found_factor = factor
+
+    def _factor(self, searched: list[tuple[Claim, Saved | None]], late: Container[Place]) -> float:
+        """Return the factor on the launched peaks of the rules that a search serves."""
+        groups = [group for claim, _ in searched for group in claim.binding.groups() if group.place not in late]
+        earlier = [saved for _, saved in searched if saved is not None]
+        before = {group.place: group for saved in earlier for group in saved.rule.state.groups}
+        is_unchanged = all(math.isclose(before.get(g.place, g).launched, g.launched, rel_tol=1e-7) for g in groups)
+        peak = self.peak
+        if earlier and not is_unchanged and searched[0][0].rule.auto_peak:  # The optimizer's rate was only a start.
+            peak = max(before.get(group.place, group).peak for group in groups)
+        if peak is not None and any(group.peak for group in groups):
+            return peak / max(group.peak for group in groups)
+        return _saved_factor(earlier[0]) if earlier and is_unchanged else 1.0
+
+    def save(self, claim: Claim) -> dict[str, Any]:
+        factor = claim.binding.found_factor
+        return {
+            "found_factor": None if factor == 1 else factor,
+            "search": saved_search.encode(self.search) if self.search and claim.rule.sets_rate else None,
+            "given_peak": claim.rule.peak if self.search else None,
+        }
+
+
+def _saved_factor(saved: Saved) -> float:
+    return saved.loop.optional("found_factor", saved.loop.positive) or 1.0
 
 
 def _now_gives_a_peak(claim: Claim, saved: Saved) -> bool:
     """Say whether `peak=` has been given a number since a search set the saved run's peak."""
-    if claim.rule.peak is None or saved.loop.found_factor == 1:
+    if claim.rule.peak is None or _saved_factor(saved) == 1:
         return False
-    if saved.loop.search is not None:
-        return saved.loop.given_peak != claim.rule.peak
-    # Release 0.2.0 did not save that. Any peak but the optimizer's own shows as a change of the launched ones.
-    return any(slot.peak * slot.scale == claim.rule.peak for slot in claim.binding.slots)
+    own_peaks = [slot.peak * slot.scale for slot in claim.binding.slots]
+    return states.given_peak(saved.loop, claim.rule.peak, own_peaks) != claim.rule.peak

@@ -1,6 +1,7 @@
 """Decides who writes a rule's values: the rule itself, or `StochasticWeightAveraging` once that has started."""
 
 import math
+from typing import Any
 
 from lightning.pytorch import Trainer
 
@@ -8,7 +9,8 @@ from lightning_lr.control.history import first_value
 from lightning_lr.optim.binding import group_labels
 from lightning_lr.optim.engine import Engine
 from lightning_lr.trainer.adapters import other_callbacks
-from lightning_lr.trainer.messages import Warner, announce
+from lightning_lr.trainer.checkpoint import Saved
+from lightning_lr.trainer.reporter import announce, warn
 
 _FIRST_UPDATES = 10
 
@@ -16,13 +18,16 @@ _FIRST_UPDATES = 10
 class WriteGuard:
     """Writes the values of one rule, and undoes what other code writes in their place."""
 
-    def __init__(self, trainer: Trainer, engine: Engine, handed_to_swa: bool, warn: Warner) -> None:
-        self._trainer, self._engine, self._warn = trainer, engine, warn
-        self.handed_to_swa = handed_to_swa and other_callbacks.find_swa(trainer) is not None
+    def __init__(self, trainer: Trainer, engine: Engine, saved: Saved | None) -> None:
+        self._trainer, self._engine = trainer, engine
+        self.handed_to_swa = saved is not None and saved.handed_to_swa and other_callbacks.find_swa(trainer) is not None
         self.is_behind = False  # The optimizer does not hold the values of the next update yet.
         self._updates = 0  # In this fit.
         self._overruled_at: int | None = None  # The count of updates when another value was last undone.
         self._warning: str | None = None  # In the first updates it waits, since a second write would be an error.
+
+    def save(self) -> dict[str, Any]:
+        return {"handed_to_swa": self.handed_to_swa}
 
     def count_update(self) -> None:
         self._updates += 1
@@ -33,7 +38,7 @@ class WriteGuard:
         """Warn of another writer, if that is still to be done."""
         warning, self._warning = self._warning, None
         if warning is not None:
-            self._warn(warning, topic=f"other writer of {self._engine.binding.slots[0].address}")
+            warn(self._trainer, warning, topic=f"other writer of {self._engine.binding.slots[0].address}")
 
     def write(self) -> None:
         self.is_behind = False

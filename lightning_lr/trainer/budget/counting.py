@@ -9,7 +9,7 @@ from torch import Tensor
 from lightning_lr.control.budget import Budget
 from lightning_lr.schedules import checks, functions
 from lightning_lr.trainer.budget.batches import BatchReader, UnclearCountError
-from lightning_lr.trainer.messages import say
+from lightning_lr.trainer.reporter import has_told, say_once
 
 
 def describe(budget: Budget) -> str:
@@ -27,9 +27,9 @@ class Counter:
 
     def __init__(self, trainer: Trainer, budget: Budget) -> None:
         self._trainer, self._budget = trainer, budget
+        self._topic = f"count of {budget!r}"
         self._loaders: Any = None
         self._readers: dict[tuple[Any, ...], BatchReader] = {}  # By the keys that lead to a loader.
-        self._has_spoken = False
 
     def count(self, batch: Any) -> float | Tensor:
         budget = self._budget
@@ -40,10 +40,10 @@ class Counter:
                 f"The {budget._unit}s cannot be counted in a batch of type {type(batch).__name__}: {error}. Give "
                 f"Budget({budget.amount!r}, count=function), where the function takes a batch and returns one number."
             ) from None
-        if not self._has_spoken:
-            self._has_spoken = True
+        if not has_told(self._trainer, self._topic):
             how = " plus ".join(reader.explanation for reader in self._readers.values()) or "the result of count="
-            say(f"The first batch counts as {float(counted):.15g} {budget._unit}s, which is {how}.")
+            line = f"The first batch counts as {float(counted):.15g} {budget._unit}s, which is {how}."
+            say_once(self._trainer, line, self._topic)
         return counted
 
     def _by_default(self, batch: Any) -> Any:

@@ -3,18 +3,44 @@
 import inspect
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Timer
 from torch import Tensor
 
 from lightning_lr.control.budget import Budget
+from lightning_lr.control.fields import Fields
 from lightning_lr.trainer.adapters import ranks
 from lightning_lr.trainer.budget import counting
-from lightning_lr.trainer.checkpoint import Tally
 
 SETTLE_EVERY = 10  # Batches.
+
+
+class Tally(NamedTuple):
+    """Holds what a meter has counted. The fields are the saved keys."""
+
+    settled: float = 0
+    unsettled_batches: int = 0
+    mean: float = 0  # The count of one batch, over all ranks.
+    carried: float = 0  # The real count of the unsettled batches of an earlier run.
+    even: bool = True  # Whether every estimate so far was exact.
+    ranks: int = 0
+
+    @classmethod
+    def load(cls, tally: Fields) -> "Tally":
+        return cls(
+            tally.ticks("settled"),
+            tally.count("unsettled_batches"),
+            tally.ticks("mean"),
+            tally.ticks("carried"),
+            tally.of_type("even", bool),
+            tally.count("ranks"),
+        )
+
+    @property
+    def total(self) -> float:
+        return self.settled + self.unsettled_batches * self.mean
 
 
 class Meter:

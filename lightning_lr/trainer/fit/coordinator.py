@@ -1,7 +1,6 @@
 """Serves all rules of a Trainer together, through one call of `fit`."""
 
 import copy
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -10,19 +9,19 @@ from torch.optim import Optimizer
 
 from lightning_lr.control.history import Event
 from lightning_lr.control.saved_search import SavedSearch
-from lightning_lr.trainer import checkpoint
-from lightning_lr.trainer.adapters import internals, other_callbacks
-from lightning_lr.trainer.binding import stock_schedulers
+from lightning_lr.trainer import checkpoint, reporter
+from lightning_lr.trainer.adapters import other_callbacks, probe
+from lightning_lr.trainer.binding import other_schedulers
 from lightning_lr.trainer.binding.claims import Claim
 from lightning_lr.trainer.binding.launch import Launch
+from lightning_lr.trainer.binding.peaks import PeakChoice
 from lightning_lr.trainer.fit import hyperparameters
 from lightning_lr.trainer.fit.active_rule import ActiveRule
 from lightning_lr.trainer.fit.fit import Fit
 from lightning_lr.trainer.fit.hyperparameters import PlanInTensorBoard
-from lightning_lr.trainer.messages import Warner, announce
 from lightning_lr.trainer.plateau.best_weights import BestWeights
 from lightning_lr.trainer.rule import searched_among
-from lightning_lr.trainer.state.trials import in_trial
+from lightning_lr.trainer.trials import in_trial
 from lightning_lr.trainer.workarounds import default_epochs, finished_epoch, late_groups, repeated_batch
 from lightning_lr.trainer.workarounds.unsynced_gradients import UnsyncedGradients
 
@@ -41,7 +40,6 @@ class Coordinator:
         self._trainer = trainer  # None once the fit is over.
         self._states = states  # The saved rules to continue from, by key. After the fit, the final ones.
         self._best_weights = best_weights or BestWeights()
-        self._warn = Warner(self._trainer)
         self._launch: Launch | None = None
         self._unsynced = UnsyncedGradients()
         self._saved_schedulers: list[Any] = []
@@ -49,10 +47,7 @@ class Coordinator:
         self._early_requests: list[tuple[Callback, Callable[[ActiveRule], None]]] = []
         self._plan_logs: list[PlanInTensorBoard] = []
         self.fit: Fit | None = None
-        self.found_peak: float | None = None  # The result of a search, until a fit has started with it.
-        self._search: SavedSearch | None = None
-        self._searched_model: Callable[[], object] | None = None  # A weak reference.
-        self.is_search_settled = False
+        self.choice = PeakChoice()  # For the next fit to start with.
 
     @property
     def claims(self) -> list[Claim]:
@@ -63,14 +58,18 @@ class Coordinator:
         """Return the coordinator of the running fit. A second fit continues the first, even with new callbacks."""
         latest = cls.latest(trainer) or cls(None, {})
         if latest._trainer is None:
-            earlier, latest = latest, cls(trainer, latest._states, latest._best_weights)
-            latest.found_peak, latest._search = earlier.found_peak, earlier._search
-            latest._searched_model, vars(trainer)[_ON_THE_TRAINER] = earlier._searched_model, latest
+            latest = latest._successor(trainer)
+            setattr(trainer, _ON_THE_TRAINER, latest)
         return latest
+
+    def _successor(self, trainer: Trainer) -> "Coordinator":
+        successor = Coordinator(trainer, self._states, self._best_weights)
+        successor.choice = self.choice
+        return successor
 
     @staticmethod
     def latest(trainer: Trainer) -> "Coordinator | None":
-        held = vars(trainer).get(_ON_THE_TRAINER)
+        held = getattr(trainer, _ON_THE_TRAINER, None)
         return Coordinator(None, held) if isinstance(held, dict) else held
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -90,28 +89,11 @@ class Coordinator:
         if self.fit is None and (self._trainer is not None or not self.claims):
             self._states = self._states | {key: state}
 
-    def take_search(self, model: object, search: SavedSearch) -> None:
-        """Keep the result of a search for the next fit of that model."""
-        self.found_peak, self._search = search.peak if search.applied else None, search
-        self._searched_model = weakref.ref(model)
-
-    def peak_found_for(self, model: object) -> float | None:
-        return self.found_peak if self._was_searched(model) else None
-
-    def has_search_for(self, model: object) -> bool:
-        return self._search is not None and self._was_searched(model)
-
-    def _was_searched(self, model: object) -> bool:
-        return self._searched_model is None or self._searched_model() is internals.uncompiled(model)
-
     def bind(self, callback: Callback) -> Launch:
         """Give each rule its groups. Call it while the optimizers hold the launched values, and not a checkpoint's."""
         if callback not in other_callbacks.callbacks_of(self._trainer):  # A wrapper forwards the hooks to it.
             other_callbacks.place(self._trainer, callback)
         if self._launch is None or not self._launch.covers(callback):
-            internals.probe(
-                self._trainer, self._trainer.lightning_module, self._trainer.strategy, *self._trainer.loggers
-            )
             if self._launch is not None:
                 self._launch.remove_hooks()
             self._unsynced.note_frozen(self._trainer)
@@ -123,29 +105,31 @@ class Coordinator:
 
     def _add_late_groups(self, optimizer: Optimizer) -> None:
         for saved in map(checkpoint.decode, self._states.values()):
-            late_groups.add_back(self._trainer, optimizer, saved.loop.late_groups)
+            late_groups.add_back(self._trainer, optimizer, saved.loop)
 
     def plan(self, callback: Callback) -> Fit:
         """Work every rule's plan out, and write nothing."""
-        internals.probe(*self._trainer.callbacks)  # Some callbacks have all their attributes only now.
+        probe.require("a schedule", self._trainer)
         launch = self.bind(callback)
-        launch.settle_peaks(bool(self._states), self._warn)
-        if not self._was_searched(self._trainer.lightning_module):
-            self._warn("The peak search was for another model, so this one keeps its own rate. Search for it too.")
-            self.found_peak = self._search = None
-        fit = Fit(self._trainer, launch, self._states, self._best_weights, self._unsynced, self.found_peak, self._warn)
-        fit.search = self._search or fit.search
+        launch.settle_peaks(has_states=bool(self._states))
+        if not self.choice.is_for(self._trainer.lightning_module):
+            reporter.warn(
+                self._trainer,
+                "The peak search was for another model, so this one keeps its own rate. Search for it too.",
+            )
+            self.choice = PeakChoice()
+        fit = Fit(self._trainer, launch, self._states, self._best_weights, self._unsynced, self.choice)
         for rule, is_searched in zip(fit.rules, searched_among([rule.rule for rule in fit.rules]), strict=True):
-            if self.found_peak is not None and is_searched:
-                rule.controller.record("peak_searched", peak=self.found_peak)
-            if rule.resumed.saved is None and rule.rule.sets_rate and launch.resumed:
-                announce(stock_schedulers.take_over_plateau(rule.engine, self._saved_schedulers))
+            if self.choice.peak is not None and is_searched:
+                rule.controller.record("peak_searched", peak=self.choice.peak)
+            if rule.earlier is None and rule.rule.sets_rate and launch.resumed:
+                reporter.announce(other_schedulers.take_over_plateau(rule.engine, self._saved_schedulers))
         return fit
 
     def start(self, callback: Callback) -> None:
         if self.fit is None:
             self.fit = self.plan(callback)
-            self.found_peak = self._search = self._searched_model = None
+            self.choice = PeakChoice()
             while self._early_requests:
                 self.request(*self._early_requests.pop(0))
             self.fit.start()
@@ -183,7 +167,7 @@ class Coordinator:
         self._states, self._launch, self.fit, self._reloaded = fit.stop(for_good=False), None, None, False
         renewed = self.bind(callback)
         renewed.take_over_from(launch, fit.last_used)
-        self.fit = Fit(self._trainer, renewed, self._states, self._best_weights, self._unsynced, None, self._warn)
+        self.fit = Fit(self._trainer, renewed, self._states, self._best_weights, self._unsynced, PeakChoice())
         self.fit.start()
 
     def finish(self) -> None:
@@ -200,6 +184,8 @@ class Coordinator:
             self._launch.remove_hooks()
         while self._plan_logs:
             self._plan_logs.pop().close()
+        if self._trainer is not None:
+            reporter.forget(self._trainer)
         self._trainer = None
 
     def claim_of(self, callback: Callback) -> Claim | None:
@@ -221,10 +207,12 @@ class Coordinator:
         return checkpoint.decode(state).rule.state.history.events if state else []
 
     def search_of(self, callback: Callback) -> SavedSearch | None:
-        if self.fit is not None or self._search is not None:
-            return self._search if self.fit is None else self.fit.search
+        if self.fit is not None:
+            return self.fit.choice.search
+        if self.choice.search is not None:
+            return self.choice.search
         state = self.state_of(callback)
-        return checkpoint.decode(state).loop.search if state else None
+        return checkpoint.decode(state).search if state else None
 
     def complete_checkpoint(
         self, trainer: Trainer, callback: Callback, saved: dict[str, Any], from_helper: bool

@@ -11,14 +11,14 @@ from lightning_lr.control.resume import run_changes
 from lightning_lr.schedules.run import converting_to_steps
 from lightning_lr.trainer.adapters import other_callbacks
 from lightning_lr.trainer.fit.active_rule import ActiveRule
-from lightning_lr.trainer.messages import Warner, say
+from lightning_lr.trainer.reporter import has_told, say, warn, warn_of_length
 
 _FAR = 0.1  # As a share of the planned length.
 
 
 def check_plan(trainer: Trainer, rule: ActiveRule) -> None:
     """Refuse a plan that cannot do what the user meant. The saved plan of a run that is under way goes on."""
-    controller, warmup, saved = rule.controller, rule.rule.new_group_warmup, rule.resumed.saved
+    controller, warmup, saved = rule.controller, rule.rule.new_group_warmup, rule.earlier
     limits = rule.limits()
     is_new = (
         saved is None or saved.schedule != controller.plan.schedule.to_dict() or saved.run.interval != limits.interval
@@ -32,25 +32,32 @@ def check_plan(trainer: Trainer, rule: ActiveRule) -> None:
         controller.baseline.span.ticks(warmup)
 
 
-def tell_of_plan(rule: ActiveRule, warn: Warner) -> None:
+def tell_of_plan(trainer: Trainer, rule: ActiveRule) -> None:
     """Tell of a change of plan, and warn of a part of the plan that will have no effect."""
     if rule.engine.change_of_plan:
-        _tell_of_change(rule, rule.engine.change_of_plan, warn)
+        _tell_of_change(trainer, rule, rule.engine.change_of_plan)
     for warning in describe.plan_warnings(rule.controller):
-        warn.about_length(warning, topic=f"plan of {rule.claim.key}")
+        warn_of_length(trainer, warning, topic=f"plan of {rule.claim.key}")
 
 
-def _tell_of_change(rule: ActiveRule, message: str, warn: Warner) -> None:
+def _tell_of_change(trainer: Trainer, rule: ActiveRule, message: str) -> None:
     """Warn of a change at a resume, unless the user has shown that they expect one."""
     if rule.rule.expects_change or rule.rule.cools_on("resume") or _has_only_other_epochs(rule):
         say(message)
     else:
-        warn(message, topic=f"change of {rule.claim.key}")
+        warn(trainer, message, topic=f"change of {rule.claim.key}")
+
+
+def tell_of_lost_rule(trainer: Trainer, rules: list[ActiveRule], message: str) -> None:
+    if any(rule.rule.expects_change for rule in rules):
+        say(message)
+    else:
+        warn(trainer, message)
 
 
 def _has_only_other_epochs(rule: ActiveRule) -> bool:
     """Say whether the size of an epoch is all that a resume has changed, as other devices do."""
-    saved, plan = rule.resumed.saved, rule.controller.plan
+    saved, plan = rule.earlier, rule.controller.plan
     if saved is None or saved.run.epoch_sizes == plan.run.epoch_sizes or not rule.engine.change_of_plan:
         return False
     same_limit = saved.run.total_epochs == plan.run.total_epochs or saved.run.total_steps == plan.run.total_steps
@@ -69,18 +76,18 @@ def tell_of_finished_run(rule: ActiveRule) -> None:
         say("The checkpoint has spent its budget, so the run stops here. Raise the budget to train on.")
 
 
-def check_resume(rule: ActiveRule, optimizers_loaded: bool, warn: Warner) -> None:
+def check_resume(trainer: Trainer, rule: ActiveRule, optimizers_loaded: bool) -> None:
     """Warn if the first value of a resume jumps from the checkpoint's. Call it before that value is written."""
     controller, binding = rule.controller, rule.engine.binding
-    if rule.engine.change_of_plan or rule.resumed.leaves_cooldown or rule.guard.handed_to_swa:
+    if rule.engine.change_of_plan or rule.leaves_cooldown or rule.guard.handed_to_swa:
         return
     progress, first = controller.progress, controller.values()
     held = rule.engine.held_values()
     joining = [e["group"] for e in controller.events if e["kind"] == "group_joined" and e["step"] == progress.step]
     if (
-        rule.resumed.saved is not None and rule.resumed.loop.ahead_at is not None
+        rule.earlier is not None and rule.saved_position.ahead_at is not None
     ):  # The optimizer had yet to be given these.
-        held |= rule.resumed.saved.values
+        held |= rule.earlier.values
     nearby = [_values_near(controller, shift) for shift in (-1, 1)]
     for group, slot, value, *neighbours in zip(controller.groups, binding.slots, first, *nearby, strict=True):
         was, move = held[group.place], max(abs(neighbour - value) for neighbour in neighbours)
@@ -91,7 +98,7 @@ def check_resume(rule: ActiveRule, optimizers_loaded: bool, warn: Warner) -> Non
                 f"the schedule stands at step {progress.step:.0f}. To go on from {was:.4g}, change the schedule or "
                 "the optimizer's rate, which is the peak."
             )
-            _tell_of_change(rule, message, warn)
+            _tell_of_change(trainer, rule, message)
             return
 
 
@@ -107,47 +114,49 @@ def _values_near(controller: Controller, shift: int) -> list[float]:
         return controller.values()
 
 
-def check_lr_scales(rules: list[ActiveRule], warn: Warner) -> None:
-    for slot in (slot for rule in rules if rule.rule.sets_rate for slot in rule.engine.binding.slots):
+def check_lr_scales(trainer: Trainer, rules: list[ActiveRule]) -> None:
+    for slot in (slot for rule in rules for slot in rule.engine.binding.slots):
         if (scale := slot.group.get("lr_scale", slot.scale)) != slot.scale:
             warn(
+                trainer,
                 f"The lr_scale of group {slot.index} was changed from {slot.scale:g} to {scale} during the run, which "
                 "has no effect: it is read at the start. Call set_scale() on a rule for that group.",
                 topic="lr_scale",
             )
 
 
-def check_overrun(trainer: Trainer, rules: list[ActiveRule], warn: Warner) -> None:
+def check_overrun(trainer: Trainer, rules: list[ActiveRule]) -> None:
     """Warn if a batch starts although a rule has ended the run. Lightning's minimums cause that."""
     if ending := next((rule.ending for rule in rules if rule.ending), None):
-        warn.about_length(
+        warn_of_length(
+            trainer,
             f"Training goes on at the last rate, though the {ending} has ended the run at step {trainer.global_step}. "
             f"{other_callbacks.describe_minimum(trainer)}: lower those.",
             topic="minimum",
         )
 
 
-def check_other_rules_end_too(rules: list[ActiveRule], step: float, warn: Warner) -> None:
+def check_other_rules_end_too(trainer: Trainer, rules: list[ActiveRule]) -> None:
     """Warn of a rule whose curve another rule's budget will cut short. Call it after the first batch."""
-    left = [(rule.clock.steps_left(), rule) for rule in rules if rule.rule.budget is not None]
-    steps, first = min(
-        ((steps, rule) for steps, rule in left if steps is not None), default=(0, None), key=lambda x: x[0]
-    )
-    for rule in rules if first is not None else ():
-        own = rule.clock.steps_left() if rule.meter else (rule.controller.plan.run.total_steps or 0) - step
-        if rule.controller.plan.needs_total and own is not None and own - steps > max(_FAR * (step + own), 1):
-            _warn_of_other_budget(rule, f"will end the run at about step {step + steps:.0f}", warn)
+    ends = [rule.clock.last_step(rule.controller.progress) for rule in rules if rule.rule.budget is not None]
+    first = min(filter(None, ends), default=math.inf)
+    for rule in rules:
+        plan = rule.controller.plan
+        own = rule.clock.last_step(rule.controller.progress) if rule.meter else plan.run.total_steps
+        if plan.needs_total and own is not None and own - first > max(_FAR * own, 1):
+            _warn_of_other_budget(trainer, rule, f"will end the run at about step {first:.0f}")
 
 
-def _warn_of_other_budget(rule: ActiveRule, when: str, warn: Warner) -> None:
-    warn.about_length(
+def _warn_of_other_budget(trainer: Trainer, rule: ActiveRule, when: str) -> None:
+    warn_of_length(
+        trainer,
         f"The budget of another rule {when}, before the schedule of {describe.headline(rule.controller)} has ended. "
         "Give both rules the same budget=.",
         topic=f"other budget beside {rule.claim.key}",
     )
 
 
-def check_end_of_fit(trainer: Trainer, rules: list[ActiveRule], warn: Warner) -> None:
+def check_end_of_fit(trainer: Trainer, rules: list[ActiveRule]) -> None:
     ended_otherwise = any(rule.controller.cooling or rule.guard.handed_to_swa or rule.ending for rule in rules)
     for rule in rules:
         controller, binding = rule.controller, rule.engine.binding
@@ -157,15 +166,16 @@ def check_end_of_fit(trainer: Trainer, rules: list[ActiveRule], warn: Warner) ->
         elif any(other.ending == "budget" for other in rules) and not rule.ending and controller.plan.needs_total:
             total = controller.plan.run.total or 0
             if total - controller.progress.tick(controller.plan.run.interval) > max(_FAR * total, 1):
-                _warn_of_other_budget(rule, f"ended the run at step {controller.progress.step:.0f}", warn)
+                _warn_of_other_budget(trainer, rule, f"ended the run at step {controller.progress.step:.0f}")
         elif not ended_otherwise and not trainer.should_stop and not other_callbacks.is_dev_run(trainer):
             if line := describe_other_length(controller, controller.progress.tick(controller.plan.run.interval)):
                 say(line)
         if binding.missing():
-            warn(f"A group never appeared, and nothing was scheduled for it: {binding.describe_missing()}")
-        was_explained = trainer.should_stop or warn.has_warned(f"plan of {rule.claim.key}")
+            warn(trainer, f"A group never appeared, and nothing was scheduled for it: {binding.describe_missing()}")
+        was_explained = trainer.should_stop or has_told(trainer, f"plan of {rule.claim.key}")
         if plateau is not None and cooling is None and not controller.readings.count and not was_explained:
-            warn.about_length(
+            warn_of_length(
+                trainer,
                 f"The plateau rule never got a reading of {plateau.monitor!r}. It counts only "
                 "validations after the warmup: validate more often, or shorten the warmup.",
                 topic=f"no reading of {plateau.monitor}",

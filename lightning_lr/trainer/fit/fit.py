@@ -5,28 +5,28 @@ from typing import Any
 
 from lightning.pytorch import Callback, Trainer
 
-from lightning_lr.control import codec
 from lightning_lr.control.progress import Progress
 from lightning_lr.trainer import checkpoint
 from lightning_lr.trainer.adapters import internals, other_callbacks
-from lightning_lr.trainer.binding import ownership, peaks
+from lightning_lr.trainer.binding import ownership
 from lightning_lr.trainer.binding.claims import Claim, refuse_overlap
 from lightning_lr.trainer.binding.finetuning import PeaksForFinetuning
 from lightning_lr.trainer.binding.frozen import FrozenParameters
 from lightning_lr.trainer.binding.launch import Launch
-from lightning_lr.trainer.checkpoint import Saved, SavedLoop
+from lightning_lr.trainer.binding.peaks import PeakChoice
+from lightning_lr.trainer.checkpoint import Saved
 from lightning_lr.trainer.fit import diagnostics, final_checkpoint
 from lightning_lr.trainer.fit.active_rule import ActiveRule
 from lightning_lr.trainer.fit.idle import IdleWatch
 from lightning_lr.trainer.fit.logs import RateLog
-from lightning_lr.trainer.fit.rule_resume import resume_rule
 from lightning_lr.trainer.fit.run_length import RunLength
-from lightning_lr.trainer.fit.tracker import EpochEnd, LoopTracker, Phase, Position
-from lightning_lr.trainer.messages import Warner, say
+from lightning_lr.trainer.fit.shared import Shared
+from lightning_lr.trainer.fit.tracker import EpochEnd, LoopTracker, Phase, Position, SavedPosition
 from lightning_lr.trainer.plateau.best_weights import BestWeights
+from lightning_lr.trainer.reporter import say, warn
 from lightning_lr.trainer.requests.cooldowns import CLOCK_SLACK
 from lightning_lr.trainer.state.training_state import TrainingState
-from lightning_lr.trainer.state.trials import in_trial
+from lightning_lr.trainer.trials import in_trial
 from lightning_lr.trainer.workarounds import (
     default_epochs,
     epoch_counters,
@@ -52,47 +52,53 @@ class Fit:
         states: dict[str, Any],
         best_weights: BestWeights,
         unsynced: UnsyncedGradients,
-        found_peak: float | None,
-        warn: Warner,
+        choice: PeakChoice,
     ) -> None:
-        self._trainer, self._launch, self._warn = trainer, launch, warn
-        self.best_weights, self.training_state = best_weights, TrainingState(trainer, warn)
+        self._trainer = trainer
+        self._launch = launch
         self._unsynced = unsynced
+        self.best_weights = best_weights
+        self.training_state = TrainingState(trainer)
         self._restored_at: int | None = None  # The count of batches when the best weights last came back.
+
         found = [self._state_to_continue(claim, states) for claim in launch.claims]
-        self._saved = saved = next(filter(None, found), None)
-        self.search = next((each.loop.search for each in found if each and each.loop.search), None)
-        self._earlier_late = {group.place for group in saved.loop.late_groups} if saved else set()
+        saved = next(filter(None, found), None)
+        self._saved_position = None if saved is None else SavedPosition.load(saved.loop)
+        self._earlier_late = set() if saved is None else set(late_groups.load(saved.loop))
         self.run_length = RunLength(trainer, saved)
-        self.tracker = LoopTracker(self, self._first_position(), self.run_length.counts_batches)
+        self.tracker = LoopTracker(self, self._first_position(saved), self.run_length.counts_batches)
         self._first_processed = self.tracker.position.processed
+
         for claim in launch.claims:
             claim.binding.adopt_new_groups()
         refuse_overlap(launch.claims)
         self._given_up = ownership.given_up(launch, states) if trainer.global_step or saved else []
-        late = self._earlier_late | launch.late_places()
-        peaks.set_peaks(launch.claims, found, late, found_peak)
-        budgets = {claim.rule.budget for claim in launch.claims} - {None}
-        shared_budget = budgets.pop() if len(budgets) == 1 else None
-        self.rules: list[ActiveRule] = []
-        for claim, own in zip(launch.claims, found, strict=True):
-            progress = self.tracker.position.progress
-            resumed = resume_rule(
-                trainer, claim, self.run_length, progress, own, late, self._given_up, shared_budget, warn
-            )
-            self.rules.append(
-                ActiveRule(trainer, resumed, self.tracker, self.run_length, best_weights, self.training_state, warn)
-            )
-        self._idle = IdleWatch(trainer, self.rules, self.run_length)
+        shared = self._shared()
+        self.choice = choice.or_saved(found)
+        self.choice.apply(launch.claims, found, shared.late)
+        self.rules = [ActiveRule(claim, own, shared) for claim, own in zip(launch.claims, found, strict=True)]
+        self.rules_on_rate = [rule for rule in self.rules if rule.rule.sets_rate]
+        self._idle = IdleWatch(trainer, self.rules_on_rate, self.run_length)
         self._check_plans()
+
         self._meters = [rule.meter for rule in self.rules if rule.meter is not None]
-        self._frozen = FrozenParameters(trainer, warn)
-        self._finetuning = PeaksForFinetuning(trainer, [rule.engine for rule in self.rules if rule.rule.sets_rate])
-        self.log = RateLog(
-            trainer,
-            [rule.engine for rule in self.rules if rule.rule.log],
-            [rule.meter for rule in self.rules if rule.meter and rule.rule.log],
-            launch.counts,
+        self._frozen = FrozenParameters(trainer)
+        self._finetuning = PeaksForFinetuning(trainer, [rule.engine for rule in self.rules_on_rate])
+        logged = [rule for rule in self.rules if rule.rule.log]
+        meters = [rule.meter for rule in logged if rule.meter is not None]
+        self.log = RateLog(trainer, [rule.engine for rule in logged], meters, launch.counts)
+
+    def _shared(self) -> Shared:
+        budgets = {claim.rule.budget for claim in self._launch.claims} - {None}
+        return Shared(
+            self._trainer,
+            self.tracker,
+            self.run_length,
+            self.training_state,
+            self.best_weights,
+            late=self._earlier_late | self._launch.late_places(),
+            given_up=self._given_up,
+            budget=budgets.pop() if len(budgets) == 1 else None,
         )
 
     def _check_plans(self) -> None:
@@ -104,19 +110,19 @@ class Fit:
             diagnostics.check_plan(trainer, rule)
         idle_warning = None if other_callbacks.is_dev_run(trainer) else self._idle.check_plan()
         for rule in self.rules:
-            diagnostics.tell_of_plan(rule, self._warn)
+            diagnostics.tell_of_plan(trainer, rule)
         if idle_warning is not None:
-            self._warn(idle_warning)
+            warn(self._trainer, idle_warning)
 
-    def _first_position(self) -> Position:
-        trainer, saved, processed = self._trainer, self._saved, internals.batches_processed(self._trainer)
-        loop = saved.loop if saved else SavedLoop(batches=processed)
-        step = loop.batches if self.run_length.counts_batches else trainer.global_step
+    def _first_position(self, saved: Saved | None) -> Position:
+        processed = internals.batches_processed(self._trainer)
+        batches, epoch_batches, validated_at, _ = self._saved_position or SavedPosition(processed)
+        step = batches if self.run_length.counts_batches else self._trainer.global_step
         if saved is None:
             progress = Progress(step, self.run_length.epochs_done(step), step)
         else:
             progress = replace(saved.rule.state.progress, step=step)
-        return Position(progress, loop.batches, loop.epoch_batches, loop.validated_at, processed)
+        return Position(progress, batches, epoch_batches, validated_at, processed)
 
     def _state_to_continue(self, claim: Claim, states: dict[str, Any]) -> Saved | None:
         places = {slot.place for slot in claim.binding.slots}
@@ -130,19 +136,20 @@ class Fit:
         return next(rule for rule in self.rules if rule.claim.callback is callback)
 
     def start(self) -> None:
-        trainer, saved = self._trainer, self._saved
+        trainer = self._trainer
+        saved = self._saved_position
         self.log.attach()
         self._finetuning.attach()
-        tell = say if any(rule.rule.expects_change for rule in self.rules) else self._warn
-        ownership.hand_back(self._given_up, [rule.resumed.saved for rule in self.rules], tell)
+        if change := ownership.hand_back(self._given_up, [rule.earlier for rule in self.rules]):
+            diagnostics.tell_of_lost_rule(trainer, self.rules, change)
         for rule in self.rules:
             if self._launch.resumed:
-                diagnostics.check_resume(rule, self._launch.optimizers_loaded, self._warn)
+                diagnostics.check_resume(trainer, rule, self._launch.optimizers_loaded)
             rule.start()
             diagnostics.tell_of_finished_run(rule)
         self._idle.end_if_idle_for_good()
-        if saved is not None and saved.loop.ahead_at is not None and not saved.loop.epoch_batches:
-            self._compare_epoch_with_plan(saved.loop.ahead_at, EpochEnd.LAST_BATCH)
+        if saved is not None and saved.has_unseen_epoch_end:
+            self._compare_epoch_with_plan(saved.ahead_at or 0, EpochEnd.LAST_BATCH)
         monitors = [rule.monitor for rule in self.rules if rule.monitor and not rule.controller.ignores_readings()]
         lost_validation.run_it(trainer, monitors)
         self._restore_best(may_wait=not any(rule.ending for rule in self.rules))
@@ -157,10 +164,10 @@ class Fit:
 
     @property
     def resumes_between_epochs(self) -> bool:
-        return self._saved is not None and self._launch.resumed and not self._saved.loop.epoch_batches
+        return self._saved_position is not None and self._launch.resumed and not self._saved_position.epoch_batches
 
     def _mend_epoch_count(self) -> None:
-        if self._saved is not None and self._launch.resumed:
+        if self._saved_position is not None and self._launch.resumed:
             epochs_done, in_batch = self.tracker.position.progress.epoch, self.tracker.has_seen_a_batch
             epoch_counters.uncount_extra_epoch(self._trainer, epochs_done, in_batch=in_batch)
 
@@ -181,7 +188,7 @@ class Fit:
                 rule.sync_before_batch()
             self._restore_best()
         if self._trainer.should_stop:
-            diagnostics.check_overrun(self._trainer, self.rules, self._warn)
+            diagnostics.check_overrun(self._trainer, self.rules)
         self._compare_batch_with_plan()
         for rule in self.rules:
             if rule.engine.binding.has_new_groups():
@@ -224,7 +231,7 @@ class Fit:
         self._unsynced.average()
 
     def before_update(self) -> None:
-        self.training_state.before_update()
+        self.training_state.weights.before_update()
         for rule in self.rules:
             if rule.engine.binding.has_new_groups():
                 self._join(rule)
@@ -245,8 +252,8 @@ class Fit:
             rule.advance(before)
         if before.processed == self._first_processed:
             for rule in self.rules:
-                rule.clock.check_limits(rule.limits(), self.tracker.position.progress.step)
-            diagnostics.check_other_rules_end_too(self.rules, self.tracker.position.progress.step, self._warn)
+                rule.clock.check_limits(rule.limits(), rule.controller.progress)
+            diagnostics.check_other_rules_end_too(self._trainer, self.rules)
         if epoch_end is not None or before.batches % _CHECK_GROUPS_EVERY == 0:
             self._check_groups()
         if epoch_end is not None:
@@ -255,7 +262,7 @@ class Fit:
 
     def _check_groups(self) -> None:
         self._frozen.check()
-        diagnostics.check_lr_scales(self.rules, self._warn)
+        diagnostics.check_lr_scales(self._trainer, self.rules_on_rate)
 
     def on_validation(self) -> None:
         for rule in self.rules:
@@ -305,7 +312,7 @@ class Fit:
                 position = self.tracker.position
                 final_checkpoint.conclude(self._trainer, position, ending, self._restored_at == position.batches)
             self._check_groups()
-            diagnostics.check_end_of_fit(self._trainer, self.rules, self._warn)
+            diagnostics.check_end_of_fit(self._trainer, self.rules)
 
     def last_used(self, claim: Claim) -> list[float]:
         return self.rule_of(claim.callback).last_used
@@ -327,33 +334,12 @@ class Fit:
         position = tracker.position_after(
             internals.batches_processed(trainer), trainer.global_step, trainer.is_last_batch
         )
-        after_batch = tracker.phase is Phase.AFTER_BATCH or position is not tracker.position
+        ahead_at = None if position is tracker.position else internals.batches_in_epoch(trainer)
         if position.epoch_batches and internals.is_closing_epoch(trainer) and not self._is_stopped():
             position = position.next_epoch()  # Its loader ran dry, which our hook is about to find.
-        trigger = rule.trigger if rule.controller.cooling is None else None
-        loop = SavedLoop(
-            batches=position.batches,
-            epoch_batches=position.epoch_batches,
-            validated_at=position.validated_at,
-            late_groups=late_groups.describe(trainer, self._launch.counts, self._earlier_late),
-            cooldown_requested=bool(trigger and trigger.request.waiting(position.batches, on_all_ranks)),
-            scale_requested=rule.steering.request.waiting(position.batches, on_all_ranks),
-            scale_file_seen=rule.steering.file_seen,
-            trigger_file_seen=trigger.file.first_seen if trigger and trigger.file else None,
-            experience=self.run_length.experience,
-            ahead_at=None if position is tracker.position else internals.batches_in_epoch(trainer),
-            handed_to_swa=rule.guard.handed_to_swa,
-            found_factor=rule.engine.binding.found_factor,
-            search=self.search if rule.rule.sets_rate else None,
-            given_peak=rule.rule.peak if self.search else None,
-        )
-        progress, ahead = rule.controller.progress, position.batches != rule.batches_counted
-        if rule.meter is not None:
-            loop = replace(loop, tally=(tally := rule.meter.to_save(ahead, on_all_ranks)))
-            if ahead and position.progress.step != progress.step:
-                progress = replace(progress, consumed=max(progress.consumed, tally.total))
-        progress = replace(position.progress, consumed=progress.consumed)
-        if rule.monitor is not None:
-            counts = not rule.controller.ignores_readings(progress)
-            loop = replace(loop, monitor=rule.monitor.to_save(position, counts, after_batch, on_all_ranks))
-        return codec.encode(rule.controller.saved(progress)) | {"loop": checkpoint.encode_loop(loop)}
+            ahead_at = internals.batches_in_epoch(trainer)
+        loop = SavedPosition(position.batches, position.epoch_batches, position.validated_at, ahead_at)._asdict()
+        loop |= self.run_length.save()
+        loop |= self.choice.save(rule.claim)
+        loop |= late_groups.save(trainer, self._launch.counts, self._earlier_late)
+        return rule.save(position, loop, on_all_ranks)

@@ -4,6 +4,7 @@ import functools
 import inspect
 import os
 from argparse import Namespace
+from collections.abc import Callable
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -12,8 +13,9 @@ from lightning.pytorch.loggers import TensorBoardLogger
 
 from lightning_lr.schedules.value import Value, plain, shown
 from lightning_lr.trainer.adapters import other_callbacks
+from lightning_lr.trainer.adapters.patch import Patch
 from lightning_lr.trainer.fit.active_rule import ActiveRule
-from lightning_lr.trainer.messages import say
+from lightning_lr.trainer.reporter import say
 
 
 class PlanInTensorBoard:
@@ -23,31 +25,28 @@ class PlanInTensorBoard:
     """
 
     def __init__(self, logger: Any) -> None:
-        self.logger, self._log = logger, logger.log_hyperparams
+        self._own_log = logger.log_hyperparams
         self._plan: dict[str, Any] | None = None
-        self._waiting: list[tuple[Any, tuple[Any, ...], dict[str, Any]]] = []
-        logger.log_hyperparams = self
+        self._waiting: list[Callable[[], None]] = []
+        self._patch = Patch(logger, log_hyperparams=self._log)
 
-    def __call__(self, params: Any, *args: Any, **kwargs: Any) -> None:
+    def _log(self, params: Any, *args: Any, **kwargs: Any) -> None:
         if self._plan is None:
-            self._waiting.append((params, args, kwargs))
+            self._waiting.append(functools.partial(self._log, params, *args, **kwargs))
         else:
             own = vars(params) if isinstance(params, Namespace) else dict(params or {})
-            self._log(self._plan | own if self._plan else params, *args, **kwargs)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Give a copy of the logger its own method back."""
-        return functools.partial, (type(self.logger).log_hyperparams, self.logger)
+            self._own_log(self._plan | own if self._plan else params, *args, **kwargs)
 
     def release(self, plan: dict[str, Any]) -> None:
         self._plan = plan
-        for params, args, kwargs in self._waiting or [({}, (), {})] * bool(plan):
-            self(params, *args, **kwargs)
-        self._waiting = []
+        if plan and not self._waiting:
+            self._log({})
+        while self._waiting:
+            self._waiting.pop(0)()
 
     def close(self) -> None:
         self.release({})
-        vars(self.logger).pop("log_hyperparams", None)
+        self._patch.undo()
 
 
 def wait_for_plans(trainer: Trainer) -> list[PlanInTensorBoard]:

@@ -8,7 +8,7 @@ from lightning_lr.control import foresight
 from lightning_lr.trainer.adapters import other_callbacks
 from lightning_lr.trainer.fit.active_rule import ActiveRule
 from lightning_lr.trainer.fit.run_length import RunLength
-from lightning_lr.trainer.messages import announce
+from lightning_lr.trainer.reporter import announce
 from lightning_lr.trainer.workarounds import default_epochs
 
 
@@ -18,7 +18,7 @@ class IdleWatch:
     def __init__(self, trainer: Trainer, rules: list[ActiveRule], run_length: RunLength) -> None:
         self._trainer = trainer
         self._run_length = run_length
-        self._rules = [rule for rule in rules if rule.rule.sets_rate]
+        self._rules = rules
         self._next_look: float = 0  # The step from which a rate of 0 is looked into again.
 
     @property
@@ -51,7 +51,7 @@ class IdleWatch:
         if self._run_length.may_end_sooner and idle[-1]:  # If the run does get that far, it ends there.
             last_learning = max((index for index, is_idle in enumerate(idle) if not is_idle), default=0)
             idle[last_learning:] = [False] * (len(idle) - last_learning)
-        controller, saved = self._rules[0].controller, self._rules[0].resumed.saved
+        controller, saved = self._rules[0].controller, self._rules[0].earlier
         goes_on = saved is not None and saved.run.planned.total == controller.plan.run.planned.total
         return foresight.judge_idle(controller, ends[0], idle, goes_on=goes_on)
 

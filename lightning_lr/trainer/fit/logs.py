@@ -11,7 +11,8 @@ from lightning.pytorch.loggers import Logger
 from lightning_lr.control.adjustments.recovery import Recovery
 from lightning_lr.optim.binding import Binding
 from lightning_lr.optim.engine import Engine
-from lightning_lr.trainer.adapters import internals
+from lightning_lr.trainer.adapters import internals, listening
+from lightning_lr.trainer.adapters.patch import Patch
 from lightning_lr.trainer.budget.meter import Meter
 
 _MOST_IN_BAR = 3
@@ -55,14 +56,16 @@ class RateLog:
         self._used: list[tuple[list[str], list[float]]] = []  # Each rule's names and values, in the latest batch.
         self._in_bar: list[tuple[Binding, int]] = []
         self._in_callback_metrics = True
+        self._listening: Patch | None = None
 
     def attach(self) -> None:
         self.rename()
-        internals.listen_to_logging(self._trainer, self._before_read, self._around_logging)
+        self._listening = listening.to_logging(self._trainer, self._before_read, self._around_logging)
 
     def detach(self) -> None:
         self._before_read()
-        internals.stop_listening(self._trainer)
+        if self._listening is not None:
+            self._listening.undo()
 
     def rename(self) -> None:
         for store in internals.metric_stores(self._trainer):

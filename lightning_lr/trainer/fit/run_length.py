@@ -5,55 +5,94 @@ Ask from `on_train_start` on, not before: earlier, setting the data up would los
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import asdict, dataclass, replace
+from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import IterableDataset
 
+from lightning_lr.control.fields import Fields
 from lightning_lr.control.progress import Progress
+from lightning_lr.control.state import SavedRule
 from lightning_lr.schedules.run import Run
 from lightning_lr.trainer.adapters import internals, other_callbacks
-from lightning_lr.trainer.checkpoint import Experience, Saved
+from lightning_lr.trainer.checkpoint import Saved
+from lightning_lr.trainer.fit.tracker import SavedPosition
 from lightning_lr.trainer.workarounds import default_epochs
 
 EpochSizes = tuple[tuple[int, int], ...]
+
+
+@dataclass(frozen=True)
+class Experience:
+    """Holds what is known of the size of an epoch. The fields are the saved keys."""
+
+    declared: int | None  # The batches that the loader's length and the Trainer's limit promise.
+    batches: int | None  # The batches that are really expected.
+    updates_per_batch: float | None = None  # It is measured only under manual optimization.
+    cut_short_at: int | None = None  # The batches of the last epoch, if a hook ended it.
+
+    @classmethod
+    def load(cls, epochs: Fields) -> "Experience":
+        return cls(
+            epochs.optional("declared", epochs.count, 1),
+            epochs.optional("batches", epochs.count, 1),
+            epochs.optional("updates_per_batch", epochs.ticks),
+            epochs.optional("cut_short_at", epochs.count),
+        )
 
 
 class RunLength:
     """Works out the run's length in steps and epochs. Creating one, and `read_loader`, are collective calls."""
 
     def __init__(self, trainer: Trainer, saved: Saved | None) -> None:
-        self._trainer, self._manual = trainer, not trainer.lightning_module.automatic_optimization
+        self._trainer = trainer
+        self._manual = not trainer.lightning_module.automatic_optimization
         self._reloads = bool(getattr(trainer, "reload_dataloaders_every_n_epochs", 0))
-        # Up to release 0.3.0, a run was planned over Lightning's own limit. Such a run goes on as it began.
+        # A run that was planned over Lightning's own limit goes on as it began.
         self._spans_default_epochs = saved is not None and saved.rule.run.total_epochs == default_epochs.DEFAULT_EPOCHS
-        declared = self._declared_batches()
-        earlier = saved.loop.experience if saved else None
-        # A loader that is reloaded may still be the last epoch's, so it is compared at the first batch.
-        if earlier is not None and (earlier.declared == declared or self._reloads):
-            self.experience = earlier
-        else:
-            self.experience = Experience(declared, declared, earlier.updates_per_batch if earlier else None)
-        self.counts_batches = usual = self._manual and not self._max_steps_may_end_the_run()
-        if self._manual and saved is not None and saved.loop.batches != trainer.global_step:
-            self.counts_batches = saved.rule.state.progress.step == saved.loop.batches  # A run keeps its unit.
-            if self.counts_batches != usual and self.experience.updates_per_batch is None and saved.loop.batches:
-                self.experience = replace(self.experience, updates_per_batch=trainer.global_step / saved.loop.batches)
-        self._extra_steps = {} if saved is None else self._steps_left_over(saved)
+        self.experience = self._first_experience(saved)
+        self.counts_batches = self._manual and not self._max_steps_may_end_the_run()
+        self._extra_steps: dict[int, int] = {}
+        if saved is not None:
+            position = SavedPosition.load(saved.loop)
+            self._keep_the_unit(saved.rule.state.progress.step, position.batches)
+            self._extra_steps = self._steps_left_over(saved.rule, position.epoch_batches)
 
-    def _steps_left_over(self, saved: Saved) -> dict[int, int]:
-        """Return by how many steps an epoch that is resumed midway differs from the others, by its number.
+    def save(self) -> dict[str, Any]:
+        return {"epochs": asdict(self.experience)}
+
+    def _first_experience(self, saved: Saved | None) -> Experience:
+        declared = self._declared_batches()
+        if saved is None or "epochs" not in saved.loop:
+            return Experience(declared, declared)
+        earlier = Experience.load(saved.loop.section("epochs"))
+        # A loader that is reloaded may still be the last epoch's, so it is compared at the first batch.
+        if earlier.declared == declared or self._reloads:
+            return earlier
+        return Experience(declared, declared, earlier.updates_per_batch)
+
+    def _keep_the_unit(self, step: float, batches: int) -> None:
+        """Under manual optimization, go on counting what the saved run counted: batches or optimizer steps."""
+        updates = self._trainer.global_step
+        if not self._manual or batches == updates or self.counts_batches == (step == batches):
+            return
+        self.counts_batches = step == batches
+        if self.experience.updates_per_batch is None and batches:
+            self.experience = replace(self.experience, updates_per_batch=updates / batches)
+
+    def _steps_left_over(self, saved: SavedRule, done: int) -> dict[int, int]:
+        """Return by how many steps an epoch that is resumed after `done` batches differs from the others.
 
         Lightning goes on at the batch where it stopped, though the accumulation or the number of batches has changed.
         """
-        progress, done = saved.rule.state.progress, saved.loop.epoch_batches
-        sizes, batches = self._epoch_sizes(), self.experience.batches
-        if self._manual or not done or batches is None or not saved.rule.run.epoch_sizes:
+        if self._manual or not done or self.experience.batches is None or not saved.run.epoch_sizes:
             return {}
-        usual = _size_of(progress.epoch, sizes)
-        if usual == _size_of(progress.epoch, saved.rule.run.epoch_sizes):
+        progress = saved.state.progress
+        usual = _size_of(progress.epoch, self._epoch_sizes())
+        if usual == _size_of(progress.epoch, saved.run.epoch_sizes):
             return {}
         to_come = max(usual - done // _size_of(progress.epoch, self._accumulation()), 1)
         return {progress.epoch: int(progress.step - progress.epoch_start) + to_come - usual}

@@ -3,6 +3,7 @@
 from enum import Enum, auto
 from typing import NamedTuple, Protocol
 
+from lightning_lr.control.fields import Fields
 from lightning_lr.control.progress import Progress
 
 
@@ -32,6 +33,29 @@ class Position(NamedTuple):
     def next_epoch(self) -> "Position":
         step = self.progress.step
         return self._replace(progress=Progress(step, self.progress.epoch + 1, step), epoch_batches=0)
+
+
+class SavedPosition(NamedTuple):
+    """Says where the loop stood at a checkpoint. The fields are the saved keys."""
+
+    batches: int
+    epoch_batches: int = 0
+    validated_at: int | None = None
+    ahead_at: int | None = None  # Set if it was saved between an update and our hook: the batches of that epoch.
+
+    @classmethod
+    def load(cls, loop: Fields) -> "SavedPosition":
+        return cls(
+            loop.count("batches"),
+            loop.count("epoch_batches"),
+            loop.optional("validated_at", loop.count),
+            loop.optional("ahead_at", loop.count),
+        )
+
+    @property
+    def has_unseen_epoch_end(self) -> bool:
+        """Whether an epoch had only just ended, and had not been compared with the plan yet."""
+        return self.ahead_at is not None and not self.epoch_batches
 
 
 class Listener(Protocol):

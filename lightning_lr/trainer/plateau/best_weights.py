@@ -10,6 +10,7 @@ from lightning_lr.optim import snapshot
 from lightning_lr.optim.tensors import on_host
 from lightning_lr.trainer.state import training_state
 from lightning_lr.trainer.state.training_state import SavedState, TrainingState
+from lightning_lr.upgrades import states
 
 KEY = "lightning_lr_best"
 
@@ -60,7 +61,7 @@ class BestWeights:
         self._kept = {other: each for other, each in self._kept.items() if other != monitor}
         self._kept[key] = Best(monitor, reading, _only_own(trainer, best.shards), best.is_due)
         best.is_due = False
-        state.adopt(best.own(trainer))
+        state.weights.adopt(best.own(trainer)["modules"])
         return True
 
     def ask_to_restore(self, key: str) -> bool:
@@ -85,14 +86,13 @@ class BestWeights:
         if (best := self._kept.get(key)) is None:
             return
         own = training_state.for_checkpoint(best.own(trainer), trainer)
-        states = [own] if len(best.shards) == 1 else _gathered(trainer, own)
-        entry = {"monitor": best.monitor, "reading": best.reading, "states": states, "is_due": best.is_due}
+        shards = [own] if len(best.shards) == 1 else _gathered(trainer, own)
+        entry = {"monitor": best.monitor, "reading": best.reading, "states": shards, "is_due": best.is_due}
         checkpoint.setdefault(KEY, {})[key] = entry
 
 
 def _decode(key: str, entry: dict[str, Any]) -> Best:
-    if "shards" in entry:  # Release 0.2.0 kept one best for each monitor.
-        return Best(key, entry["reading"], [training_state.from_snapshot(each) for each in entry["shards"]])
+    entry = states.best(key, entry)
     return Best(entry["monitor"], entry["reading"], entry["states"], entry["is_due"])
 
 

@@ -9,10 +9,10 @@ from lightning_lr.control.adjustments.recovery import Recovery
 from lightning_lr.control.controller import Controller, Decision
 from lightning_lr.control.direction import Direction, doubt_of
 from lightning_lr.control.plateau import Plateau
-from lightning_lr.trainer.adapters import internals, other_callbacks
-from lightning_lr.trainer.messages import Warner, announce, say
+from lightning_lr.trainer.adapters import internals, other_callbacks, probe
 from lightning_lr.trainer.plateau import plateau_checks
 from lightning_lr.trainer.plateau.best_weights import Best, BestWeights
+from lightning_lr.trainer.reporter import announce, say, warn
 from lightning_lr.trainer.state.training_state import TrainingState
 
 
@@ -28,10 +28,9 @@ class PlateauHandler:
         best_weights: BestWeights,
         state: TrainingState,
         cools: bool,
-        warn: Warner,
     ) -> None:
         self._trainer, self._key, self._controller, self._plateau = trainer, key, controller, plateau
-        self._best_weights, self._training_state, self._cools, self._warn = best_weights, state, cools, warn
+        self._best_weights, self._training_state, self._cools = best_weights, state, cools
         self.saw_abandoned_loss = False  # Since the last reading, recovery has dropped a step with a far higher loss.
         self._direction: Direction | None = None
         self._knows_direction = False
@@ -40,6 +39,7 @@ class PlateauHandler:
         """Find the best weights of the run that is resumed."""
         monitor, best = self._plateau.monitor, self._controller.readings.very_best
         if self._plateau.restore_best:
+            probe.require("restore_best", self._trainer)
             other_callbacks.refuse_hidden_state(self._trainer, "Plateau(restore_best=True)")
             self._training_state.start()
             found = self._best_weights.take_up(self._trainer, self._training_state, self._key, monitor, best)
@@ -52,7 +52,8 @@ class PlateauHandler:
     def handle(self, metric: float, batches: int) -> Decision:
         controller, monitor = self._controller, self._plateau.monitor
         if self._is_spoiled(metric):
-            self._warn(
+            warn(
+                self._trainer,
                 f"Plateau ignored a reading of {monitor!r}, {metric:.6g}, because it includes batches that "
                 "DivergenceRecovery dropped. If every epoch has such a batch, the rate is never cut: monitor a "
                 "validation metric instead.",
@@ -61,7 +62,7 @@ class PlateauHandler:
             return Decision()
         decision = controller.observe(metric, cools=self._cools, direction=self._find_direction())
         if decision.doubt is not None:
-            self._warn(decision.doubt)
+            warn(self._trainer, decision.doubt)
         announce(decision.event)
         best = controller.readings.very_best
         if self._plateau.restore_best and decision.is_best:
@@ -78,7 +79,7 @@ class PlateauHandler:
             self._knows_direction = True
             self._direction = plateau_checks.direction_in(self._trainer, monitor)
             if mode is not None and (doubt := doubt_of(monitor, mode, self._direction)):
-                self._warn(doubt)
+                warn(self._trainer, doubt)
             if mode is None and self._direction is not None and self._direction.mode == "max":
                 say(f"Plateau takes a higher {monitor} for better, as {self._direction.source} says.")
         return self._direction

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from lightning.pytorch import Trainer
 
+from lightning_lr.control.fields import Fields
 from lightning_lr.control.plateau import Plateau
 from lightning_lr.schedules import checks
 from lightning_lr.trainer.adapters import internals, other_callbacks, ranks
 from lightning_lr.trainer.adapters.other_callbacks import validates
-from lightning_lr.trainer.checkpoint import SavedMonitor
 from lightning_lr.trainer.fit.tracker import LoopTracker, Phase, Position
-from lightning_lr.trainer.messages import Warner, say
+from lightning_lr.trainer.reporter import say, warn
 
 _ABSENCES_ALLOWED = 3
 _ABOUT_VALIDATION = re.compile(r"(^|[_/.])(val|valid|validation)([_/.]|$)", re.IGNORECASE)
@@ -35,21 +35,25 @@ class Monitor:
         trainer: Trainer,
         plateau: Plateau,
         tracker: LoopTracker,
-        saved: SavedMonitor,
+        loop: Fields,
+        is_same_metric: bool,
         deliver: Callable[[float], None],
-        warn: Warner,
     ) -> None:
         self._trainer = trainer
         self._plateau = plateau
         self._tracker = tracker
         self._deliver = deliver
-        self._warn = warn
-        self.saved = saved
-        self._seen, self._comes_late = saved.seen, saved.comes_late
+        self._seen = loop.of_type("metric_seen", bool) and is_same_metric
+        self._comes_late = loop.of_type("metric_comes_late", bool)  # It is logged after any validation of the epoch.
+        # A reading that was still to come: from the "validation", at this "epoch" end, or "later" at the next.
+        self._was_due = loop.one_of("due", (None, "validation", "epoch", "later"))
+        self.lost_validation = loop.count("due_epoch") if self._was_due == "validation" else None  # Its epoch.
+        self._uncounted = loop.optional("reading", loop.of_type, float) if is_same_metric else None
         self._latest: Any = None
-        self._waiting = saved.due == "later"  # For a value that may yet be logged at the end of the epoch.
+        self._waiting = self._was_due == "later"  # For a value that may yet be logged at the end of the epoch.
         self._absences = 0
-        self._streak = saved.streak if saved.seen else 0
+        # The readings so far, if no validation has ever gone without one.
+        self._streak = loop.optional("metric_streak", loop.count) if self._seen else 0
 
     def check_source(self) -> None:
         """Refuse at once a metric that only a validation could log, if validation is switched off."""
@@ -105,9 +109,10 @@ class Monitor:
             self._comes_late |= found
             self._waiting = not (found or last_chance)
 
-    def to_save(self, position: Position, counts: bool, after_batch: bool, on_all_ranks: bool) -> SavedMonitor:
+    def save(self, position: Position, counts: bool, on_all_ranks: bool) -> dict[str, Any]:
         """Return the state for a checkpoint, with any reading that a resume would lose. It changes nothing."""
         trainer, due, reading = self._trainer, None, None
+        after_batch = self._tracker.phase is Phase.AFTER_BATCH or position.batches != self._tracker.position.batches
         epoch_just_ended = after_batch and position.epoch_batches == 0
         if counts and after_batch and internals.validation_is_scheduled(trainer):
             due = "validation"
@@ -118,19 +123,24 @@ class Monitor:
                 reading = self._look().fresh
             if reading is None and (self._may_come_late or not validates(trainer)):
                 due = "epoch"
-        return SavedMonitor(
-            self._seen, self._comes_late, due, trainer.current_epoch if due else 0, reading, self._streak
-        )
+        return {
+            "metric_seen": self._seen,
+            "metric_comes_late": self._comes_late,
+            "metric_streak": self._streak or None,
+            "due": due,
+            "due_epoch": trainer.current_epoch if due else 0,
+            "reading": reading,
+        }
 
     def catch_up(self, validated: bool) -> None:
         """After a resume, count the reading that the checkpoint holds, or say that one is lost."""
-        saved, epoch_is_over = self.saved, self._tracker.position.epoch_batches == 0
+        epoch_is_over = self._tracker.position.epoch_batches == 0
         lost = self._waiting and epoch_is_over and self._may_come_late
         self._waiting &= not epoch_is_over
-        if saved.reading is not None:
+        if self._uncounted is not None:
             self._seen = self._comes_late = True
-            self._deliver(saved.reading)
-        elif saved.due in ("validation", "epoch") and (lost or not validated):
+            self._deliver(self._uncounted)
+        elif self._was_due in ("validation", "epoch") and (lost or not validated):
             say(
                 f"The plateau rule missed the reading at step {self._tracker.position.progress.step:.0f}: the "
                 f"checkpoint was saved before {self._plateau.monitor!r} was read, and it cannot be computed again. "
@@ -187,7 +197,7 @@ class Monitor:
             )
         if strict:
             raise ValueError(f"{message}; strict=False makes this a warning.")
-        self._warn(f"{message}. Until then it counts no readings.", topic=f"no reading of {monitor}")
+        warn(self._trainer, f"{message}. Until then it counts no readings.", topic=f"no reading of {monitor}")
 
 
 def _same_reading(value: object, latest: object) -> bool:

@@ -6,7 +6,7 @@ from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning_lr.control.direction import Direction, infer_direction
 from lightning_lr.control.plateau import Plateau
 from lightning_lr.trainer.adapters import internals, other_callbacks, ranks
-from lightning_lr.trainer.messages import Warner
+from lightning_lr.trainer.reporter import warn
 
 _NEGLIGIBLE_THRESHOLD = 1e-4
 
@@ -35,10 +35,10 @@ def direction_in(trainer: Trainer, monitor: str) -> Direction | None:
     return infer_direction(monitor, higher > 0 if higher or lower else None, watched.get(monitor, ()))
 
 
-def check_early_stopping(trainer: Trainer, plateau: Plateau, cools: bool, warn: Warner | None) -> None:
+def check_early_stopping(trainer: Trainer, plateau: Plateau, cools: bool, *, is_under_way: bool) -> None:
     """Refuse an `EarlyStopping` that would end the run before the first cut is used.
 
-    A run that is under way passes `warn`, and goes on.
+    A run that is under way is only warned.
     """
     starts_with_cooldown = cools and not plateau.max_cuts  # That holds `EarlyStopping` back, if they come together.
     needed = plateau.patience + (1 if starts_with_cooldown else 2)
@@ -56,6 +56,6 @@ def check_early_stopping(trainer: Trainer, plateau: Plateau, cools: bool, warn: 
                 f"has any effect, since both watch {plateau.monitor!r}. Give EarlyStopping a patience of at least "
                 f"{needed}, lower that of Plateau, or replace EarlyStopping with Plateau's max_cuts."
             )
-            if warn is None:
+            if not is_under_way:
                 raise ValueError(message)
-            warn(message, topic=f"no reading of {plateau.monitor}")
+            warn(trainer, message, topic=f"no reading of {plateau.monitor}")

@@ -5,19 +5,25 @@ import posixpath
 
 import fsspec
 import torch
+from lightning.pytorch import Trainer
 
 from lightning_lr.optim.tensors import mapped
-from lightning_lr.schedules import checks
-from lightning_lr.trainer.messages import say
 from lightning_lr.trainer.recovery.batches import KeptBatch
 from lightning_lr.trainer.recovery.evidence import Evidence
+from lightning_lr.trainer.recovery.options import RecoveryOptions
+from lightning_lr.trainer.reporter import say, warn_on_this_rank
 from lightning_lr.trainer.state import random_state
 
 FILES_WRITTEN = 5  # For skips, and as many for rewinds.
 
 
-def write(folder: str, kind: str, batch: KeptBatch, evidence: Evidence) -> None:
-    """Write one batch. A failure is a warning, since it must not end the run that is being saved."""
+def write(
+    trainer: Trainer, options: RecoveryOptions, kind: str, count: int, batch: KeptBatch | None, evidence: Evidence
+) -> None:
+    """Write a batch on the rank that had it. A failure is a warning, since it must not end the run being saved."""
+    folder = options.save_bad_steps
+    if folder is None or batch is None or count > FILES_WRITTEN or evidence.rank != trainer.global_rank:
+        return
     path = posixpath.join(folder, f"{kind}-step={batch.step}-rank={evidence.rank}.pt")
     contents = evidence._asdict() | {
         "global_step": batch.step,
@@ -28,6 +34,6 @@ def write(folder: str, kind: str, batch: KeptBatch, evidence: Evidence) -> None:
         with fsspec.open(path, "wb") as file:
             torch.save(contents, file)
     except Exception as error:
-        checks.warn(f"The bad batch could not be written to {path}: {error}")
+        warn_on_this_rank(f"The bad batch could not be written to {path}: {error}")
     else:
         say(f"Wrote the batch to {path}")

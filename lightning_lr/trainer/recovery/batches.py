@@ -9,7 +9,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 
 from lightning_lr.optim.tensors import mapped
-from lightning_lr.trainer.state import random_state
+from lightning_lr.trainer.state.random_state import RandomState
 
 BATCHES_COMPARED = 4
 
@@ -29,11 +29,11 @@ class KeptBatch:
     index: int
     epoch: int
     step: int
-    random_state: random_state.RandomState
+    random_state: dict[str, Any]
 
     @classmethod
     def of(cls, trainer: Trainer, data: Any, index: int) -> "KeptBatch":
-        state = random_state.take(trainer.strategy.root_device)
+        state = RandomState(trainer.strategy.root_device).take()
         return cls(_copied(data), index, trainer.current_epoch, trainer.global_step, state)
 
     def on_host(self) -> "KeptBatch":

@@ -8,15 +8,16 @@ from torch.optim import LBFGS
 from typing_extensions import override
 
 from lightning_lr.control.divergence import DivergenceDetector
-from lightning_lr.old_pickles import upgrade_recovery
 from lightning_lr.schedules import checks
 from lightning_lr.schedules.value import PICKLED, shown
-from lightning_lr.trainer.adapters import internals, other_callbacks
+from lightning_lr.trainer.adapters import other_callbacks, probe
 from lightning_lr.trainer.callback import EitherCallback
 from lightning_lr.trainer.fit.coordinator import Coordinator
-from lightning_lr.trainer.messages import say
 from lightning_lr.trainer.options import specs_in
-from lightning_lr.trainer.recovery.runner import RecoveryOptions, RecoveryRunner
+from lightning_lr.trainer.recovery.options import RecoveryOptions
+from lightning_lr.trainer.recovery.runner import RecoveryRunner
+from lightning_lr.trainer.reporter import say
+from lightning_lr.upgrades.pickles import upgrade_recovery
 
 
 class DivergenceRecovery(EitherCallback):
@@ -78,6 +79,11 @@ class DivergenceRecovery(EitherCallback):
         self._detector = DivergenceDetector()
         self._runner: RecoveryRunner | None = None
 
+    @property
+    def options(self) -> RecoveryOptions:
+        """The arguments that it was given, after their checks."""
+        return self._options
+
     def __repr__(self) -> str:
         arguments = ", ".join(f"{name}={shown(value)!r}" for name, value in self._options._asdict().items())
         return f"{type(self).__name__}({arguments})"
@@ -105,6 +111,7 @@ class DivergenceRecovery(EitherCallback):
 
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        probe.require("DivergenceRecovery", trainer)
         if not any(spec.rule.sets_rate for _, spec in specs_in(trainer)):
             raise ValueError(
                 "DivergenceRecovery lowers the rate through a rule, and there is none. Add a ScheduleCallback: "
@@ -126,8 +133,8 @@ class DivergenceRecovery(EitherCallback):
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         fit = Coordinator.of(trainer).current_fit(specs_in(trainer)[0][0])
         if self._runner is None or self._runner.fit is not fit:
+            self._close()
             self._runner = RecoveryRunner(trainer, fit, self._options, self._detector)
-            internals.listen_to_steps(trainer, self._runner)
         self._runner.before_batch(batch, batch_idx)
 
     @override
@@ -146,16 +153,17 @@ class DivergenceRecovery(EitherCallback):
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._runner is not None:
             self._runner.finish()
-        self._close(trainer)
+        self._close()
 
     @override
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         if self._runner is not None:
             self._runner.after_error()
-        self._close(trainer)
+        self._close()
 
-    def _close(self, trainer: Trainer) -> None:
-        internals.stop_listening_to_steps(trainer)
+    def _close(self) -> None:
+        if self._runner is not None:
+            self._runner.close()
         self._runner = None
 
     @override
@@ -165,4 +173,5 @@ class DivergenceRecovery(EitherCallback):
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._detector, self._runner = DivergenceDetector.from_dict(state_dict), None
+        self._detector = DivergenceDetector.from_dict(state_dict)
+        self._close()

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from lightning_lr.optim.snapshot import parameters_of
 from lightning_lr.optim.tensors import flattened, local
+from lightning_lr.trainer.adapters import ranks
 
 _SMALL = 4096  # Elements. One copy of many such tensors costs less than a norm of each.
 
@@ -71,24 +72,29 @@ def totals(trainer: Trainer, squared: list[Tensor], added: Sequence[list[Tensor]
     return list((trainer.strategy.reduce(own, reduce_op="sum") if trainer.world_size > 1 else own).tolist())
 
 
-class Weights:
+class WatchedWeights:
     """Watches the trained parameters. One that is not finite at the start, as a mask may be, is left out."""
 
-    def __init__(self, model: nn.Module) -> None:
-        trainable = [each for each in model.parameters() if each.requires_grad and not is_lazy(each)]
-        self._model = model
+    def __init__(self, trainer: Trainer) -> None:
+        trainable = [each for each in trainer.lightning_module.parameters() if each.requires_grad and not is_lazy(each)]
+        self._trainer = trainer
         self._unwatched = {each for each in trainable if not math.isfinite(norm([each]))}
 
     @property
     def began_with_nan(self) -> bool:
         return math.isnan(norm(self._unwatched))
 
-    def watched(self, optimizers: list[Optimizer]) -> list[Tensor]:
-        trained = [each for each in parameters_of(*optimizers) if each.requires_grad and not is_lazy(each)]
+    def tensors(self) -> list[Tensor]:
+        held = parameters_of(*self._trainer.optimizers)
+        trained = [each for each in held if each.requires_grad and not is_lazy(each)]
         return [each for each in trained if each not in self._unwatched] if self._unwatched else trained
 
-    def first_spoiled(self, optimizers: list[Optimizer]) -> str | None:
+    def are_finite(self, *, on_all_ranks: bool) -> bool:
+        own = norm(self.tensors())
+        return math.isfinite(ranks.sums(self._trainer, [own])[0] if on_all_ranks else own)
+
+    def first_spoiled(self) -> str | None:
         """Return the name of the first parameter that is not finite."""
-        watched = set(self.watched(optimizers))
-        named = self._model.named_parameters()
+        watched = set(self.tensors())
+        named = self._trainer.lightning_module.named_parameters()
         return next((name for name, each in named if each in watched and not math.isfinite(norm([each]))), None)

@@ -11,12 +11,13 @@ from lightning.pytorch import Trainer
 from lightning_lr.control import damage
 from lightning_lr.control.damage import Comparison
 from lightning_lr.trainer.adapters import internals, ranks
-from lightning_lr.trainer.messages import Warner
 from lightning_lr.trainer.recovery import evidence
 from lightning_lr.trainer.recovery.batches import BATCHES_COMPARED, KeptBatch
 from lightning_lr.trainer.recovery.evidence import Evidence
 from lightning_lr.trainer.recovery.replay import CannotReplay, Replay
 from lightning_lr.trainer.recovery.snapshots import SavedStep
+from lightning_lr.trainer.recovery.step_guard import is_above_one
+from lightning_lr.trainer.reporter import warn
 from lightning_lr.trainer.state.training_state import TrainingState
 
 _MOST_BATCHES_OF_A_STEP = 32
@@ -34,11 +35,11 @@ class Damage(NamedTuple):
 class Inspector:
     """Keeps the latest batches, and replays them to answer questions. Each question is a collective call."""
 
-    def __init__(self, trainer: Trainer, state: TrainingState, warn: Warner) -> None:
-        self._trainer, self._training_state, self._warn = trainer, state, warn
+    def __init__(self, trainer: Trainer, state: TrainingState) -> None:
+        self._trainer, self._training_state = trainer, state
         self.recent: deque[KeptBatch] = deque(maxlen=BATCHES_COMPARED)
         self._of_this_step: deque[KeptBatch] = deque(maxlen=_MOST_BATCHES_OF_A_STEP)
-        self.last_applied: KeptBatch | None = None
+        self._last_applied: KeptBatch | None = None
         self._replay: Replay | None = None
         self.can_replay = True
 
@@ -48,14 +49,17 @@ class Inspector:
         self.recent.append(KeptBatch.of(self._trainer, data, index))
         self._of_this_step.append(self.recent[-1])
 
+    def note_applied(self) -> None:
+        self._last_applied = self.recent[-1]
+
     def batch_of(self, found: Evidence) -> KeptBatch | None:
-        kept = [*self._of_this_step, *self.recent, *filter(None, [self.last_applied])]
+        kept = [*self._of_this_step, *self.recent, *filter(None, [self._last_applied])]
         return next((each for each in kept if (each.epoch, each.index) == (found.epoch, found.batch_idx)), None)
 
     def interrupt(self) -> None:
         """Put the real state back at once, because a signal wants a checkpoint in the middle of a replay."""
         if self._replay is not None:
-            self._replay.put_back()
+            self._replay.present.restore()
 
     @contextlib.contextmanager
     def _unless_impossible(self) -> Iterator[None]:
@@ -63,9 +67,10 @@ class Inspector:
             yield
         except CannotReplay as reason:
             self.can_replay = False
-            self._warn(
+            warn(
+                self._trainer,
                 f"DivergenceRecovery cannot replay a batch, because {reason}. It still skips bad updates, and rewinds "
-                "weights that are not finite. It cannot confirm a rise of the loss, or name the module at fault."
+                "weights that are not finite. It cannot confirm a rise of the loss, or name the module at fault.",
             )
         finally:
             self._replay = None
@@ -80,7 +85,7 @@ class Inspector:
         scaler = internals.gradient_scaler(self._trainer)
         return 1.0 if scaler is None else min(scaler.get_scale(), 1.0)
 
-    def was_only_an_overflow(self, scale: float) -> bool:
+    def is_scale_at_fault(self, scale: float) -> bool:
         """Say whether the gradients of this step are finite at a far lower scale, so that the scaler was at fault."""
         if self.can_replay:
             with self._unless_impossible():
@@ -88,19 +93,29 @@ class Inspector:
                 with replay.weights():
                     results = [replay.run(each, min(scale, 1) * _TINY_SCALE) for each in self._of_this_step]
                 return not ranks.sums(self._trainer, [sum(not each.is_finite for each in results)])[0]
-        return scale > 1
+        return is_above_one(scale)
 
     def cause_of_skip(self, losses: list[float]) -> Evidence:
         """Find the batch and the module at fault. `losses` are this rank's in this step, in case no replay tells."""
         trainer, batches = self._trainer, list(self._of_this_step)
         if self.can_replay:
             with self._unless_impossible():
-                found = evidence.of_batches(trainer, self._start_replay(), batches, self.last_applied, self._loss_scale)
+                found = evidence.of_batches(
+                    trainer, self._start_replay(), batches, self._last_applied, self._loss_scale
+                )
                 if found.module is not None:
                     return found
         pairs = zip(reversed(losses or [0.0]), reversed(batches), strict=False)
         own = [(loss if math.isfinite(loss) else math.inf, Evidence.at(trainer, batch)) for loss, batch in pairs]
         return max((each for of_rank in ranks.gather(trainer, own) for each in of_rank), key=lambda pair: pair[0])[1]
+
+    def cause_of_spoiled(self, parameter: str | None, *, on_all_ranks: bool) -> Evidence:
+        """Name the last update, and the first rank with weights that are not finite. `parameter` is this rank's."""
+        found = Evidence.at(self._trainer, self._last_applied or self.recent[-1])
+        for rank, name in enumerate(ranks.gather(self._trainer, parameter) if on_all_ranks else [parameter]):
+            if name is not None:
+                return found._replace(rank=rank, module=evidence.owner_of(name), symptom="its weights were not finite")
+        return found._replace(rank=0)
 
     def find_damage(self, candidates: list[SavedStep], first_loss: float | None, leapt: bool) -> Damage | None:
         """Return the first snapshot that the present weights are worse than.

@@ -13,14 +13,16 @@ from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signatu
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_lr.optim.snapshot import parameters_of
-from lightning_lr.trainer.adapters import internals, ranks
+from lightning_lr.trainer import trials
+from lightning_lr.trainer.adapters import ranks
+from lightning_lr.trainer.adapters.patch import Patch, silence
 from lightning_lr.trainer.recovery import health
 from lightning_lr.trainer.recovery.batches import KeptBatch
-from lightning_lr.trainer.state import random_state, training_state, trials
 from lightning_lr.trainer.state.attributes import Attributes
+from lightning_lr.trainer.state.parts import GlobalStep, Gradients, Moment
+from lightning_lr.trainer.state.random_state import RandomState
 from lightning_lr.trainer.state.training_state import SavedState, TrainingState
-from lightning_lr.trainer.state.trials import overridden
+from lightning_lr.trainer.state.weights import for_a_replay
 
 
 class CannotReplay(Exception):
@@ -48,15 +50,18 @@ class Replay:
         model = trainer.lightning_module
         if is_param_in_hook_signature(model.training_step, "dataloader_iter", explicit=True):
             raise CannotReplay("training_step reads its batches from dataloader_iter")
-        self._trainer, self._training_state, self._step = trainer, state, trainer.global_step
-        self._present = training_state.model_only(state.take())
+        self._trainer = trainer
+        self._weights = state.weights.of_the_model()
+        self._gradients = Gradients(model, trainer.optimizers)
+        self._step = GlobalStep(trainer)
+        self._random_state = RandomState(trainer.strategy.root_device)
         schedulers = [vars(config.scheduler) for config in trainer.lr_scheduler_configs]
-        self._attributes = Attributes(model, schedulers, [each.param_groups for each in trainer.optimizers])
-        if ranks.sums(trainer, [len(self._attributes.iterators)])[0]:
+        attributes = Attributes.of_model(model, schedulers, [each.param_groups for each in trainer.optimizers])
+        self.present = Moment(
+            attributes, self._weights, state.optimizers, self._gradients, self._step, self._random_state
+        )
+        if ranks.sums(trainer, [len(self.present.saved(attributes).iterators)])[0]:
             raise CannotReplay("the module holds an iterator, whose position could not be put back")
-        self._random_state = random_state.take(trainer.strategy.root_device)
-        parameters = [*model.parameters(), *parameters_of(*trainer.optimizers)]
-        self._gradients = [(each, each.requires_grad, each.grad) for each in parameters]
         self._norms: list[float] = []
 
     def losses(self, batches: Sequence[KeptBatch], saved: SavedState | None = None) -> list[float]:
@@ -71,39 +76,30 @@ class Replay:
         """Prepare for `run`, with saved weights or the present ones, and put everything back afterwards."""
         trainer = self._trainer
         with contextlib.ExitStack() as stack:
-            stack.callback(self.put_back)
+            stack.enter_context(self.present)
             stack.enter_context(warnings.catch_warnings())
             warnings.simplefilter("ignore")
             if hasattr(torch.compiler, "set_stance"):  # Compiled code would ignore hooks, or be compiled again.
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.enter_context(trials.marked(trainer))
-            stack.enter_context(overridden(trainer, should_stop=trainer.should_stop))
-            stack.enter_context(overridden(trainer.lightning_module, log=lambda *args, **kwargs: None))
+            stack.enter_context(Patch(trainer, should_stop=trainer.should_stop))
+            stack.enter_context(silence(trainer.lightning_module, "log"))
             stack.callback(setattr, trainer, "loggers", trainer.loggers)
             trainer.loggers = [DummyLogger() for _ in trainer.loggers]
             if saved is not None:
-                self._training_state.restore(training_state.with_weights_of(saved, self._present))
+                self._weights.restore(for_a_replay(saved["modules"], self.present.saved(self._weights)))
             stack.enter_context(torch.enable_grad())
             yield
-
-    def put_back(self) -> None:
-        self._attributes.restore()
-        self._training_state.restore(self._present)
-        for parameter, requires_grad, gradient in self._gradients:
-            parameter.requires_grad, parameter.grad = requires_grad, gradient
-        internals.set_global_step(self._trainer, self._step)
-        random_state.restore(self._random_state, self._trainer.strategy.root_device)
 
     def run(self, batch: KeptBatch, loss_scale: float = 1.0) -> Result:
         """Run one batch, at its own step and from its own random state."""
         trainer, model = self._trainer, self._trainer.lightning_module
-        for parameter, _, _ in self._gradients:
-            parameter.grad = None
-        internals.set_global_step(trainer, batch.step)
-        random_state.restore(batch.random_state, trainer.strategy.root_device)
-        index = [batch.index] * is_param_in_hook_signature(model.training_step, "batch_idx", min_args=2)
+        self._gradients.drop()
+        self._step.restore(batch.step)
+        self._random_state.restore(batch.random_state)
+        index = [batch.index] if is_param_in_hook_signature(model.training_step, "batch_idx", min_args=2) else []
         self._norms = []
-        with overridden(
+        with Patch(
             trainer.precision_plugin,
             pre_backward=lambda loss, module: loss * loss_scale,
             post_backward=lambda loss, module: loss.detach(),

@@ -6,8 +6,8 @@ from lightning.pytorch import Trainer
 
 from lightning_lr.control.history import where
 from lightning_lr.trainer.fit.fit import Fit
-from lightning_lr.trainer.messages import Warner, announce
 from lightning_lr.trainer.recovery.evidence import Evidence
+from lightning_lr.trainer.reporter import announce, warn
 
 MOST_IN_A_ROW = 500
 
@@ -15,9 +15,9 @@ _ANNOUNCED = 5  # After those, the 10th, the 100th and so on.
 _WARNED_AT = (25, 100, 250)  # Skips in a row.
 
 
-def record(fit: Fit, count: int, reason: str, evidence: Evidence) -> None:
+def record(fit: Fit, count: int, reason: str | None, evidence: Evidence) -> None:
     """Record the skip with that number in every rule on the rate."""
-    rules = [rule.controller for rule in fit.rules if rule.rule.sets_rate]
+    rules = [rule.controller for rule in fit.rules_on_rate]
     for controller in rules:
         controller.count_skip(count)
     events = [controller.record("skip", count=count, reason=reason, **evidence._asdict()) for controller in rules]
@@ -36,7 +36,9 @@ def check_streak(trainer: Trainer, in_a_row: int, evidence: Evidence) -> None:
             "bad batches."
         )
     if in_a_row in _WARNED_AT:
-        Warner(trainer)(
+        warn(
+            trainer,
             f"The model has learnt nothing for {in_a_row} steps, because every batch was bad."
-            f"{where(evidence._asdict())} Check the data. The run stops after {MOST_IN_A_ROW - in_a_row} more in a row."
+            f"{where(evidence._asdict())} Check the data. The run stops after {MOST_IN_A_ROW - in_a_row} more in a "
+            "row.",
         )

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Timer
@@ -9,13 +10,13 @@ from lightning.pytorch.callbacks import Timer
 from lightning_lr.control.adjustments.base import Turn
 from lightning_lr.control.controller import Controller
 from lightning_lr.control.cooldown import Cooldown
+from lightning_lr.control.fields import Fields
 from lightning_lr.control.plan import Place
 from lightning_lr.control.progress import Progress
 from lightning_lr.control.state import SavedRule
 from lightning_lr.schedules.run import Run, converting_to_steps
 from lightning_lr.trainer.adapters import other_callbacks
-from lightning_lr.trainer.checkpoint import SavedLoop
-from lightning_lr.trainer.messages import Warner, announce, say
+from lightning_lr.trainer.reporter import announce, say, warn, warn_of_length
 from lightning_lr.trainer.requests.rank_request import RankRequest
 from lightning_lr.trainer.requests.trigger_file import TriggerFile
 
@@ -25,21 +26,29 @@ CLOCK_SLACK = 0.01  # Seconds. The deadline was worked out from two readings of 
 class CooldownTrigger:
     """Starts the cooldown of one rule. Creating it refuses a cooldown that does not fit the Trainer's `limits`."""
 
-    def __init__(
-        self, trainer: Trainer, cooldown: Cooldown, limits: Run, progress: Progress, loop: SavedLoop, warn: Warner
-    ) -> None:
+    def __init__(self, trainer: Trainer, cooldown: Cooldown, limits: Run, progress: Progress, loop: Fields) -> None:
         self._trainer = trainer
         self._cooldown = cooldown
-        self._warn = warn
         self.limits = limits
-        self.request = RankRequest(trainer, progress.step, loop.cooldown_requested or None)
+        self._request = RankRequest(trainer, progress.step, loop.of_type("cooldown_requested", bool) or None)
         self._max_time = _max_time(trainer) if cooldown.when == "deadline" else 0.0
         self._description = self._check_deadline() if cooldown.when == "deadline" else self._check_length(progress)
-        self.file: TriggerFile | None = None
+        self._file: TriggerFile | None = None
         if cooldown.trigger_file is not None:
-            self.file = TriggerFile(trainer, cooldown.trigger_file, loop.trigger_file_seen, warn)
-            if self.file.was_touched_before_the_job:
-                self.request.make(True)
+            seen = loop.optional("trigger_file_seen", loop.section)
+            first_seen = None if seen is None else (seen.of_type(0, str), seen.of_type(1, str))
+            self._file = TriggerFile(trainer, cooldown.trigger_file, first_seen)
+            if self._file.was_touched_before_the_job:
+                self.ask()
+
+    def ask(self) -> None:
+        self._request.make(True)
+
+    def save(self, batches: int, on_all_ranks: bool) -> dict[str, Any]:
+        return {
+            "cooldown_requested": bool(self._request.waiting(batches, on_all_ranks)),
+            "trigger_file_seen": None if self._file is None else self._file.first_seen,
+        }
 
     def __str__(self) -> str:
         return self._description
@@ -91,7 +100,7 @@ class CooldownTrigger:
                 "seconds. Shorten it, or raise max_time."
             )
         if seconds > (left := self._max_time - elapsed(self._trainer)) + 1:
-            self._warn(f"The cooldown is cut to {max(left, 0):.0f} seconds, to end with max_time.")
+            warn(self._trainer, f"The cooldown is cut to {max(left, 0):.0f} seconds, to end with max_time.")
         return f"cooldown over the last {seconds:g} seconds"
 
     def begin(
@@ -104,7 +113,7 @@ class CooldownTrigger:
             wanted, unit = cooldown._amount(limits), f"{limits.interval}s"
             amount = max(min(wanted, limits.budget - progress.consumed), 1e-9)
             if amount < wanted:
-                self._warn.about_length(f"The cooldown is cut to {amount:g} {unit}, to end with the budget.")
+                warn_of_length(self._trainer, f"The cooldown is cut to {amount:g} {unit}, to end with the budget.")
             cooling = replace(cooldown._from(values, step, amount), consumed=progress.consumed, unit=unit)
         else:
             steps, limit = cooldown._steps(limits, step), limits.total_steps
@@ -113,17 +122,17 @@ class CooldownTrigger:
                 say(f"{other_callbacks.describe_minimum(self._trainer)}, so the cooldown lasts until step {end}.")
             if limit is not None and step + steps > limit:
                 steps = max(limit - step, 1)
-                self._warn.about_length(
-                    f"The cooldown is cut to {steps} steps, to end at the Trainer's limit of {limit}."
+                warn_of_length(
+                    self._trainer, f"The cooldown is cut to {steps} steps, to end at the Trainer's limit of {limit}."
                 )
             cooling = cooldown._from(values, step, steps)
         announce(rule.begin_cooldown(cooling, reason))
 
     def begin_if_requested(self, controller: Controller, batches: int, looks_at_file: bool) -> None:
         """Start the cooldown if a call or the trigger file asks for it. A look at the file is a collective call."""
-        wanted = self.request.due(batches, controller.progress.step)
-        if looks_at_file and self.file is not None:
-            wanted = self.file.was_touched() or wanted
+        wanted = self._request.due(batches, controller.progress.step)
+        if looks_at_file and self._file is not None:
+            wanted = self._file.was_touched() or wanted
         if wanted and self._cooldown.when == "request":
             self.begin(controller, controller.progress, "on request")
 

@@ -6,7 +6,7 @@ from fsspec.core import url_to_fs
 from lightning.pytorch import Trainer
 
 from lightning_lr.schedules.secrets import hide_in_path
-from lightning_lr.trainer.messages import Warner
+from lightning_lr.trainer.reporter import warn
 
 # File systems have different names for the time of the last change. The first one that a file has is used.
 _TIMES = ("mtime", "LastModified", "Last-Modified", "last_modified", "updated", "modification_time", "created")
@@ -32,9 +32,9 @@ class SteeringFile:
     A look that fails never raises an error, because that would end the job.
     """
 
-    def __init__(self, trainer: Trainer, path: str, warn: Warner) -> None:
+    def __init__(self, trainer: Trainer, path: str) -> None:
+        self._trainer = trainer
         self.name = hide_in_path(path)
-        self._warn = warn
         try:
             self._filesystem, self._inner_path = url_to_fs(path)
         except Exception as error:  # Its text may quote the whole URL.
@@ -62,7 +62,8 @@ class SteeringFile:
                 return Sighting("")
             cause = type(error.__cause__ or error).__name__
         # Outside the handler: a warning that is raised as an error would carry the URL along as its context.
-        self._warn(
+        warn(
+            self._trainer,
             f"A look at {self.name} failed with {cause}. The run goes on unchanged, and looks again every 10 batches. "
             "If this lasts, check the path and the permissions.",
             topic=f"failed look at {self.name}",

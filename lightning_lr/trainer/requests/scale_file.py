@@ -6,7 +6,7 @@ import yaml
 from lightning.pytorch import Trainer
 
 from lightning_lr.schedules import checks
-from lightning_lr.trainer.messages import Warner, say
+from lightning_lr.trainer.reporter import say, warn
 from lightning_lr.trainer.requests.files import Sighting, SteeringFile
 
 _MOST_BYTES = 200
@@ -19,9 +19,9 @@ _TIMES = "xX\N{MULTIPLICATION SIGN}"
 class ScaleFile:
     """Gives the factor in each new version of the file once. Only rank zero looks at it."""
 
-    def __init__(self, trainer: Trainer, path: str, seen: str | None, is_fresh_run: bool, warn: Warner) -> None:
-        self._file = SteeringFile(trainer, path, warn)
-        self._warn = warn
+    def __init__(self, trainer: Trainer, path: str, seen: str | None, is_fresh_run: bool) -> None:
+        self._trainer = trainer
+        self._file = SteeringFile(trainer, path)
         self._is_left_over = is_fresh_run and seen is None  # Whatever the first look finds is an earlier run's.
         self.seen = seen  # The version that has been dealt with.
 
@@ -46,7 +46,7 @@ class ScaleFile:
         try:
             return _factor_in(sighting.content)
         except ValueError as error:
-            self._warn(f"The scale file {self._file.name} was not applied: {error}", topic=sighting.version)
+            warn(self._trainer, f"The scale file {self._file.name} was not applied: {error}", topic=sighting.version)
             return None
 
     def _look(self) -> Sighting | None:

@@ -2,16 +2,16 @@
 
 from lightning.pytorch import Trainer
 
-from lightning_lr.trainer.messages import Warner, say
+from lightning_lr.trainer.reporter import say
 from lightning_lr.trainer.requests.files import Sighting, SteeringFile
 
 
 class TriggerFile:
     """Compares the file with what the run first found there, also in an earlier job. Its calls are collective."""
 
-    def __init__(self, trainer: Trainer, path: str, first_seen: tuple[str, str] | None, warn: Warner) -> None:
+    def __init__(self, trainer: Trainer, path: str, first_seen: tuple[str, str] | None) -> None:
         self._trainer = trainer
-        self._file = SteeringFile(trainer, path, warn)
+        self._file = SteeringFile(trainer, path)
         is_same_file = first_seen is not None and first_seen[0] == self._file.name
         # The file's name and stamp, on rank zero. It stays None until a look has worked.
         self.first_seen = first_seen if is_same_file else None

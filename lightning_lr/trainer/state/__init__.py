@@ -1,1 +1,1 @@
-"""The state that training changes: taking it, restoring it, and leaving it as it was found."""
+"""The state that training changes, in parts that can each be taken and restored."""

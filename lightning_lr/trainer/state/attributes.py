@@ -1,11 +1,11 @@
-"""Remembers what a module keeps in plain attributes, such as counters, lists and metrics, so a replay can undo it."""
+"""What a module or a datamodule keeps in plain attributes, such as counters, lists and metrics."""
 
 import functools
 import operator
 import random
 import sys
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from io import IOBase
 from types import SimpleNamespace
 from typing import Any
@@ -23,18 +23,35 @@ _NOT_THE_USERS = {*sys.stdlib_module_names, "torch", "lightning", "pytorch_light
 
 
 class Attributes:
-    """Holds the present contents of a model's attributes, and of other given objects. Weights are not its job."""
+    """The contents of some objects, as a part. Those in `leave_out` are not looked into."""
 
-    def __init__(self, model: nn.Module, *others: object) -> None:
-        self.iterators: list[object] = []  # Their position cannot be put back.
-        self._undo: list[Callable[[], object]] = []
-        self._seen = {id(each) for each in (*model.modules(), *model.parameters(), *model.buffers())}
-        for item in (*map(vars, model.modules()), *others):
-            self._visit(item, _DEPTH)
+    def __init__(self, *objects: object, leave_out: Iterable[object] = ()) -> None:
+        self._objects = objects
+        self._leave_out = set(map(id, leave_out))
 
-    def restore(self) -> None:
-        for undo in self._undo:
+    @classmethod
+    def of_model(cls, model: nn.Module, *others: object) -> "Attributes":
+        """Return the part for the attributes of all a model's modules. Their weights are another part."""
+        modules = list(model.modules())
+        return cls(*map(vars, modules), *others, leave_out=[*modules, *model.parameters(), *model.buffers()])
+
+    def take(self) -> "Contents":
+        return Contents(self._objects, self._leave_out)
+
+    def restore(self, saved: "Contents") -> None:
+        for undo in saved.undo:
             undo()
+
+
+class Contents:
+    """Knows how to put back what some objects hold now."""
+
+    def __init__(self, objects: Iterable[object], leave_out: set[int]) -> None:
+        self.iterators: list[object] = []  # Their position cannot be put back.
+        self.undo: list[Callable[[], object]] = []
+        self._seen = set(leave_out)
+        for item in objects:
+            self._visit(item, _DEPTH)
 
     def _visit(self, item: Any, depth: int) -> None:
         if id(item) in self._seen or isinstance(item, int | float | str | type | None):
@@ -47,14 +64,14 @@ class Attributes:
     def _remember(self, item: Any) -> list[Any]:
         """Note how to put one object back, and return the objects within it."""
         if isinstance(item, dict):
-            self._undo.append(functools.partial(_refill_dict, item, dict(item)))
+            self.undo.append(functools.partial(_refill_dict, item, dict(item)))
             return list(item.values())
         if isinstance(item, list | set | deque):
-            self._undo.append(functools.partial(_refill, item, list(item)))
+            self.undo.append(functools.partial(_refill, item, list(item)))
         if isinstance(item, list | set | deque | tuple):
             return list(item)
         if (undo := _undo_of_array(item) or _undo_of_generator(item)) is not None:
-            self._undo.append(undo)
+            self.undo.append(undo)
         elif isinstance(item, Iterator) and not isinstance(item, IOBase):
             self.iterators.append(item)
         elif _is_looked_into(item):

@@ -6,10 +6,11 @@ from typing import Any
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from lightning_lr.optim.tensors import checksum, local, on_host
+from lightning_lr.optim.tensors import fingerprint, local, on_host
+from lightning_lr.upgrades import checksums
 
 Entry = dict[str, Any]
-"""The "checksum" of a tensor at some moment, and its "value" on the host or None.
+"""The "fingerprint" of a tensor at some moment, and its "value" on the host or None.
 
 Snapshots share an entry while the tensor stays the same, so a value that is filled in later reaches them all.
 """
@@ -18,7 +19,7 @@ _COPIED_IN_ADVANCE = 2  # Times the size of the trained weights. That covers a t
 
 
 class FrozenWeights:
-    """Knows the frozen tensors of one module by their checksums, and copies only those that may change."""
+    """Knows the frozen tensors of one module by their fingerprints, and copies only those that may change."""
 
     def __init__(self) -> None:
         self._latest: dict[str, Entry] = {}
@@ -28,14 +29,16 @@ class FrozenWeights:
     def entries(self, frozen: dict[str, Tensor], trained: Iterable[Tensor]) -> dict[str, Entry]:
         """Return an entry for the present value of each frozen or lazy tensor."""
         if not self._latest:
-            self._latest = {name: {"checksum": _checksum(tensor), "value": None} for name, tensor in frozen.items()}
+            self._latest = {
+                name: {"fingerprint": _fingerprint(tensor), "value": None} for name, tensor in frozen.items()
+            }
             self._waiting = dict(frozen)
             self._copy_likely_teachers(list(trained))
             return dict(self._latest)
         for name, tensor in frozen.items():
-            latest, now = self._latest.get(name), _checksum(tensor)
-            if latest is None or latest["checksum"] != now:
-                self._latest[name] = {"checksum": now, "value": None if now is None else on_host(tensor)}
+            latest, now = self._latest.get(name), _fingerprint(tensor)
+            if latest is None or latest["fingerprint"] != now:
+                self._latest[name] = {"fingerprint": now, "value": None if now is None else on_host(tensor)}
                 if self._waiting.pop(name, None) is not None:
                     self._first_known[name] = self._latest[name]["value"]
         return {name: self._latest[name] for name in frozen}
@@ -49,8 +52,8 @@ class FrozenWeights:
 
     def _copy(self, name: str) -> None:
         tensor, entry = self._waiting[name], self._latest[name]
-        if entry["checksum"] in (None, now := _checksum(tensor)):
-            entry.update(checksum=now, value=on_host(self._waiting.pop(name)))
+        if entry["fingerprint"] in (None, now := _fingerprint(tensor)):
+            entry.update(fingerprint=now, value=on_host(self._waiting.pop(name)))
 
     def readiness(self) -> list[bool]:
         """Return flags that change when a tensor without a copy is unfrozen, or gets its first value."""
@@ -61,31 +64,32 @@ class FrozenWeights:
         for name in names & self._waiting.keys():
             self._copy(name)
 
-    def share(self, entries: dict[str, Entry]) -> None:
+    def share(self, entries: dict[str, Entry], live: dict[str, Tensor]) -> None:
         """Join the entries of a loaded snapshot with ours, where they stand for the same value."""
-        for name, entry in entries.items():
-            if name in self._latest and self._latest[name]["checksum"] == entry["checksum"]:
+        for name in entries.keys() & live.keys():
+            entries[name] = checksums.frozen_entry(entries[name], live[name])
+            if name in self._latest and self._latest[name]["fingerprint"] == entries[name]["fingerprint"]:
                 entries[name] = self._latest[name]
 
     def value_for(self, name: str, entry: Entry, tensor: Tensor) -> tuple[Tensor | None, bool]:
         """Return the value to put back, or None to leave the tensor alone, and whether that result is exact."""
-        if entry["checksum"] is None:  # It was lazy, and had no value to go back to.
+        if entry["fingerprint"] is None:  # It was lazy, and had no value to go back to.
             return self._first_known.get(name), True
-        if entry["checksum"] == _checksum(tensor):
+        if entry["fingerprint"] == _fingerprint(tensor):
             return None, True
         return (self._first_known.get(name), False) if entry["value"] is None else (entry["value"], True)
 
 
 def without_unchanged_values(entries: dict[str, Entry], live: dict[str, Tensor]) -> dict[str, Entry]:
     """Return entries for a checkpoint, which already holds every value that has not changed."""
-    return {
-        name: entry | {"value": None} if name in live and entry["checksum"] == _checksum(live[name]) else entry
-        for name, entry in entries.items()
-    }
+    unchanged = [
+        name for name in entries.keys() & live.keys() if entries[name].get("fingerprint") == _fingerprint(live[name])
+    ]
+    return entries | {name: entries[name] | {"value": None} for name in unchanged}
 
 
-def _checksum(tensor: Tensor) -> list[int] | None:
-    return None if is_lazy(tensor) else checksum(tensor)
+def _fingerprint(tensor: Tensor) -> list[int] | None:
+    return None if is_lazy(tensor) else fingerprint(tensor)
 
 
 def _size(tensor: Tensor) -> int:

@@ -75,3 +75,30 @@ def restore_extra_state(saved: dict[str, dict[str, Any]], model: nn.Module) -> N
 
 def _device_of(tensors: Iterable[Tensor]) -> Any:
     return next((each.device for each in tensors), "cpu")
+
+
+def check_extra_state(model: nn.Module) -> None:
+    """Refuse a model whose extra state cannot go back in time."""
+    for name, module in model.named_modules():
+        if not has_extra_state(module):
+            continue
+        title = f"{name or 'the model'} ({type(module).__name__})"
+        if type(module).set_extra_state is nn.Module.set_extra_state:
+            raise ValueError(f"The extra state of {title} cannot go back in time. Give it a set_extra_state method.")
+        try:
+            on_host(module.get_extra_state())
+        except (TypeError, RuntimeError) as error:
+            raise ValueError(
+                f"The extra state of {title} cannot be copied: {error}. Let it hold only tensors and plain values."
+            ) from error
+
+
+def has_built_something(saved: dict[str, dict[str, Any]], model: nn.Module) -> bool:
+    """Say whether the model has new buffers since then, or has set a flag such as `is_initialized`."""
+    for name, module in model.named_modules():
+        then = saved.get(name)
+        if then is None or then["shapes"] != shapes_in(buffers_of(module)):
+            return True
+        if any(value is False and vars(module).get(key) is True for key, value in then["scalars"].items()):
+            return True
+    return False

@@ -1,30 +1,50 @@
-"""Holds what an optimizer learns beside its state for each weight, such as the `d` in Prodigy's groups."""
+"""What an optimizer learns beside its state for each weight, such as the `d` in Prodigy's groups, as a part."""
 
 from collections.abc import Container
 from typing import Any
 
+from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_lr.optim.snapshot import with_inner
 from lightning_lr.optim.tensors import on_host, put_back
+from lightning_lr.trainer.options import specs_in
 
 # A user or a scheduler may have changed these on purpose, so they never go back.
 _SETTINGS = {"params", "param_names", "name", "lr", "initial_lr", "max_lr", "min_lr", "swa_lr", "lr_scale"}
 _SETTINGS |= {"momentum", "max_momentum", "base_momentum", "betas", "weight_decay", "eps"}
 
 
-def take(optimizer: Optimizer, scheduled: Container[str]) -> dict[str, Any]:
-    """Copy that state to the host. `scheduled` holds the keys of the groups that a rule sets."""
-    groups = [_learnt_in(group, scheduled) for group in optimizer.param_groups]
-    return dict(on_host({"groups": groups, "state": _shared_state(optimizer), "attributes": _counters(optimizer)}))
+class OptimizerExtras:
+    """Copies that state to the host. A group that was added since keeps what it has."""
 
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
 
-def restore(saved: dict[str, Any], optimizer: Optimizer, scheduled: Container[str]) -> None:
-    """Put that state back. A group that was added since keeps what it has."""
-    for group, earlier in zip(optimizer.param_groups, saved["groups"], strict=False):
-        _replace(group, _learnt_in(group, scheduled), _learnt_in(earlier, scheduled))
-    _replace(optimizer.state, _shared_state(optimizer), saved["state"])
-    vars(optimizer).update(put_back(saved["attributes"], _counters(optimizer), in_place=True))
+    def take(self) -> list[dict[str, Any]]:
+        scheduled = self._scheduled_keys()
+        taken = [
+            {
+                "groups": [_learnt_in(group, scheduled) for group in optimizer.param_groups],
+                "state": _shared_state(optimizer),
+                "attributes": _counters(optimizer),
+            }
+            for optimizer in with_inner(self._trainer.optimizers)
+        ]
+        return list(on_host(taken))
+
+    def restore(self, saved: list[dict[str, Any]]) -> None:
+        scheduled = self._scheduled_keys()
+        for optimizer, own in zip(with_inner(self._trainer.optimizers), saved, strict=False):
+            for group, earlier in zip(optimizer.param_groups, own["groups"], strict=False):
+                _replace(group, _learnt_in(group, scheduled), _learnt_in(earlier, scheduled))
+            _replace(optimizer.state, _shared_state(optimizer), own["state"])
+            vars(optimizer).update(put_back(own["attributes"], _counters(optimizer), in_place=True))
+
+    def _scheduled_keys(self) -> set[str]:
+        names = [spec.rule.hyperparameter for _, spec in specs_in(self._trainer)]
+        return {*names, *(name.rpartition(".")[0] for name in names)}
 
 
 def _replace(holder: dict[Any, Any], live: dict[str, Any], saved: dict[str, Any]) -> None:

@@ -8,7 +8,7 @@ import importlib
 from lightning.pytorch import Trainer
 
 from lightning_lr.trainer.adapters import other_callbacks
-from lightning_lr.trainer.messages import say
+from lightning_lr.trainer.reporter import say
 
 DEFAULT_EPOCHS = 1000
 

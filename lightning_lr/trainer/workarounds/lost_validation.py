@@ -7,13 +7,13 @@ from lightning.pytorch import Trainer
 
 from lightning_lr.trainer.adapters import other_callbacks
 from lightning_lr.trainer.adapters.other_callbacks import validates
-from lightning_lr.trainer.messages import say
 from lightning_lr.trainer.plateau.monitor import Monitor
+from lightning_lr.trainer.reporter import say
 
 
 def run_it(trainer: Trainer, monitors: list[Monitor]) -> None:
     """Run the validation that was due when the checkpoint was saved. Call it before the first batch."""
-    epochs = [monitor.saved.due_epoch for monitor in monitors if monitor.saved.due == "validation"]
+    epochs = [monitor.lost_validation for monitor in monitors if monitor.lost_validation is not None]
     validated = bool(epochs) and validates(trainer)
     if validated:
         say(f"Running the validation that was due at step {trainer.global_step}, for the plateau rule.")

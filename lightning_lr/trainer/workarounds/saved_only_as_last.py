@@ -8,7 +8,7 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
-from lightning_lr.trainer.adapters import internals
+from lightning_lr.trainer.adapters import checkpoint_files
 
 
 def has_saved_final_step(model_checkpoint: Any, trainer: Trainer) -> bool:
@@ -18,4 +18,4 @@ def has_saved_final_step(model_checkpoint: Any, trainer: Trainer) -> bool:
         (trainer.current_epoch, model_checkpoint.every_n_epochs),
     )
     only_as_last = model_checkpoint.save_last and not any(every and count % every == 0 for count, every in periods)
-    return internals.last_saved_step(model_checkpoint) == trainer.global_step and not only_as_last
+    return checkpoint_files.last_saved_step(model_checkpoint) == trainer.global_step and not only_as_last

@@ -3,16 +3,14 @@
 import contextlib
 import pickle
 
-import pytest
 import torch
 from lightning.pytorch.callbacks import StochasticWeightAveraging
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.strategies import ModelParallelStrategy
 
-from lightning_lr import Cooldown, Linear, ScheduleCallback
-from lightning_lr.trainer.adapters import internals
+from lightning_lr import Linear, ScheduleCallback
+from lightning_lr.trainer.adapters import checkpoint_files, internals, listening
 from tests.harness import (
-    LIGHTNING,
     Toy,
     at_step,
     checkpoint_at,
@@ -31,7 +29,7 @@ def at_each(hook, read, *callbacks, **options):
 
 
 def test_listen_to_logging():
-    logged, reads = [], []
+    logged, reads, patches = [], [], []
 
     def listen(trainer):
         def around(metrics):
@@ -39,13 +37,13 @@ def test_listen_to_logging():
                 logged.append((internals.logged_step(trainer), *metrics))
             return contextlib.nullcontext()
 
-        internals.listen_to_logging(trainer, lambda: reads.append(1), around)
+        patches.append(listening.to_logging(trainer, lambda: reads.append(1), around))
 
     options = {"batches": 8, "max_epochs": 1, "accumulate_grad_batches": 2, "log_every_n_steps": 2}
     trainer = fit(on("on_train_start", listen), logger=CSVLogger("csv"), **options)
     assert logged == [(1, "train_loss"), (3, "train_loss")]
     assert (trainer.callback_metrics["val_loss"], reads) == (1, [1])
-    internals.stop_listening(trainer)
+    patches[0].undo()
     assert (trainer.callback_metrics["val_loss"], reads) == (1, [1])
 
 
@@ -64,22 +62,6 @@ def test_a_trainer_can_be_pickled_during_the_fit():
     copies = []
     fit(ScheduleCallback(Linear()), model=Plain(), batches=range(2), val=None, max_steps=2)
     assert type(copies[0]) is type(trainer_with()._logger_connector)
-
-
-@pytest.mark.parametrize(
-    ("owner", "name"),
-    [
-        (lambda trainer: trainer.fit_loop.epoch_loop, "_batches_that_stepped"),
-        (lambda trainer: trainer.fit_loop.epoch_loop.val_loop, "_trainer_fn"),
-        (lambda trainer: trainer.checkpoint_callback, "_last_global_step_saved"),
-    ],
-)
-def test_a_missing_attribute_is_an_error_before_the_first_step(owner, name):
-    model = Toy()
-    remove = on("on_fit_start", lambda trainer: delattr(owner(trainer), name))
-    with pytest.raises(RuntimeError, match=f"{name}, which Lightning {LIGHTNING} does not have"):
-        fit(remove, ScheduleCallback(cooldown=Cooldown(2)), every_step(), model=model, max_steps=4)
-    assert model.global_step == 0
 
 
 def test_metric_stores():
@@ -138,7 +120,7 @@ def test_epochs_before_swa_added_one():
 def test_last_saved_step():
     saver = every_step()
     fit(saver, max_steps=3)
-    assert internals.last_saved_step(saver) == 3
+    assert checkpoint_files.last_saved_step(saver) == 3
 
 
 def test_how_the_data_is_split():

@@ -1,7 +1,7 @@
 import pytest
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from lightning_lr.trainer.adapters import internals
+from lightning_lr.trainer.adapters import checkpoint_files
 from lightning_lr.trainer.workarounds.saved_only_as_last import has_saved_final_step
 from tests.harness import LIGHTNING, fit
 
@@ -10,7 +10,7 @@ from tests.harness import LIGHTNING, fit
 def test_the_fault_on_stock_lightning():
     saver = ModelCheckpoint("steps", "{step}", every_n_train_steps=3, save_last=True)
     fit(saver, max_epochs=2)
-    assert internals.last_saved_step(saver) == 8
+    assert checkpoint_files.last_saved_step(saver) == 8
     assert saver.best_model_path.endswith("step=6.ckpt")
 
 

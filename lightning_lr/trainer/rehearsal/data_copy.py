@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities import CombinedLoader
+from torch.utils import _pytree as pytree
 from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset, Sampler
 
 from lightning_lr.trainer.adapters import internals
@@ -24,11 +25,7 @@ def of_data(item: Any, copies: dict[int, Any] | None = None, *, is_read: bool = 
     if isinstance(item, torch.Generator | random.Random) or type(item).__module__.startswith("numpy.random"):
         return copy.deepcopy(item, copies)
     if type(item) in (list, tuple, dict):
-        if len(item) > _MOST_ITEMS_SEARCHED:
-            return copy.copy(item)
-        if isinstance(item, dict):
-            return {key: of_data(inner, copies) for key, inner in item.items()}
-        return type(item)(of_data(inner, copies) for inner in item)
+        return _of_collection(item, copies)
     if (
         isinstance(item, Dataset | DataLoader | Sampler)
         or is_a(item, LightningDataModule)
@@ -38,6 +35,14 @@ def of_data(item: Any, copies: dict[int, Any] | None = None, *, is_read: bool = 
     if is_read and isinstance(item, Iterator):
         return _of_iterator(item)
     return _with_own_attributes(item, copies) if is_read and hasattr(item, "__dict__") else item
+
+
+def _of_collection(collection: Any, copies: dict[int, Any]) -> Any:
+    if len(collection) > _MOST_ITEMS_SEARCHED:
+        return copy.copy(collection)
+    return pytree.tree_map(
+        lambda inner: of_data(inner, copies), collection, is_leaf=lambda each: each is not collection
+    )
 
 
 def _with_own_attributes(item: Any, copies: dict[int, Any]) -> Any:

@@ -1,8 +1,8 @@
-"""Keeps the part of the training state that a forward pass changes, so that a skipped step leaves none of it."""
+"""The part of the state that a forward pass changes: a model's buffers and its extra state."""
 
 import operator
 from collections import defaultdict
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,17 +12,20 @@ from lightning_lr.optim.tensors import flattened, mapped, overwrite, tensors_in
 from lightning_lr.trainer.state import layout
 
 
-class ForwardState:
-    """Keeps a copy of a model's buffers and extra state on their device. It takes a few operations for any number."""
+class KeptBuffers(NamedTuple):
+    groups: list[tuple[list[Tensor], list[torch.Size], Tensor]]  # Buffers, their shapes, and their values in one row.
+    owners: dict[int, tuple[dict[str, Any], dict[str, Any]]]  # By a module's id, its buffers and its attributes.
+    extra_states: list[Any]
+
+
+class Buffers:
+    """Copies them on their device. That takes a few operations for any number of buffers."""
 
     def __init__(self, model: nn.Module) -> None:
         self._owners = [(each, layout.buffers_of(each)) for each in model.modules()]
         self._with_extra_state = [each for each in model.modules() if layout.has_extra_state(each)]
         self._all: list[Tensor | None] = []
         self._groups: list[list[Tensor]] = []  # The ordinary buffers among those, by device and type.
-        self._kept: list[tuple[list[Tensor], list[torch.Size], Tensor]] = []
-        self._kept_owners: list[tuple[nn.Module, dict[str, Any], dict[str, Any]]] = []
-        self._kept_extra: list[Any] = []
 
     def _live_groups(self) -> list[list[Tensor]]:
         live = [each for _, buffers in self._owners for each in buffers.values()]
@@ -36,30 +39,37 @@ class ForwardState:
         return self._groups
 
     @torch.no_grad()
-    def keep(self) -> None:
-        self._kept = [(group, [each.shape for each in group], flattened(group)) for group in self._live_groups()]
-        self._kept_owners = [(owner, buffers.copy(), vars(owner).copy()) for owner, buffers in self._owners if buffers]
-        self._kept_extra = [mapped(each.get_extra_state(), _cloned) for each in self._with_extra_state]
+    def take(self) -> KeptBuffers:
+        return KeptBuffers(
+            [(group, [each.shape for each in group], flattened(group)) for group in self._live_groups()],
+            {id(owner): (buffers.copy(), vars(owner).copy()) for owner, buffers in self._owners if buffers},
+            [mapped(each.get_extra_state(), _cloned) for each in self._with_extra_state],
+        )
 
     @torch.no_grad()
-    def counts_of_new_faults(self) -> list[Tensor]:
+    def counts_of_new_faults(self, kept: KeptBuffers) -> list[Tensor]:
         """Return numbers whose sum says how many more values are not finite than were kept. It does not wait."""
         now = [flattened(group) for group in self._live_groups() if group[0].is_floating_point()]
         now += tensors_in([each.get_extra_state() for each in self._with_extra_state])
-        before = [*(flat for _, _, flat in self._kept), *tensors_in(self._kept_extra)]
+        before = [*(flat for _, _, flat in kept.groups), *tensors_in(kept.extra_states)]
         return [*_faults_in(now), *(-count for count in _faults_in(before))]
 
+    def restore(self, kept: KeptBuffers) -> None:
+        self._put_back(kept, only_spoiled=False)
+
+    def mend(self, kept: KeptBuffers) -> None:
+        """Put back only what a batch has spoiled."""
+        self._put_back(kept, only_spoiled=True)
+
     @torch.no_grad()
-    def put_back(self, *, only_spoiled: bool = False) -> None:
-        """Put back everything that was kept, or only what a batch has spoiled."""
+    def _put_back(self, kept: KeptBuffers, *, only_spoiled: bool) -> None:
         values = {
             id(buffer): value.view(shape)
-            for group, shapes, flat in self._kept
+            for group, shapes, flat in kept.groups
             for buffer, shape, value in zip(group, shapes, torch.split(flat, [s.numel() for s in shapes]), strict=True)
         }
-        kept = {id(owner): parts for owner, *parts in self._kept_owners}
         for owner, buffers in self._owners:
-            earlier, attributes = kept.get(id(owner), ({}, {}))
+            earlier, attributes = kept.owners.get(id(owner), ({}, {}))
             shapes = layout.shapes_in(buffers)
             for name, live in list(buffers.items()):
                 is_new = earlier.get(name) is None or (earlier[name] is live and id(live) not in values)
@@ -67,7 +77,7 @@ class ForwardState:
                     _put_back_buffer(owner, name, earlier.get(name), values)
             if shapes != layout.shapes_in(buffers):
                 vars(owner).update(layout.scalars_in(attributes))
-        for module, extra in zip(self._with_extra_state, self._kept_extra, strict=False):
+        for module, extra in zip(self._with_extra_state, kept.extra_states, strict=False):
             if not only_spoiled or _holds_nan(module.get_extra_state()):
                 layout.set_extra_state(module, extra)
 

@@ -12,7 +12,7 @@ from typing import Any
 from torch import nn
 
 from lightning_lr.trainer.adapters import internals
-from lightning_lr.trainer.state.references import held_by, is_replaced, reachable
+from lightning_lr.trainer.rehearsal.references import held_by, is_replaced, reachable
 
 _CACHED: Any = type(functools.cache(print))  # Python has no public name for the class of a cached function.
 

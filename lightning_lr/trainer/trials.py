@@ -1,11 +1,9 @@
 """Tells a module whether its hooks are running for the real training, or for a trial or a replay."""
 
-import contextlib
-from collections.abc import Iterator
-
 from lightning.pytorch import Trainer
 
 from lightning_lr.trainer.adapters.other_callbacks import is_a
+from lightning_lr.trainer.adapters.patch import Patch
 
 _MARK = "_lightning_lr_in_trial"
 
@@ -36,19 +34,6 @@ def in_trial(trainer: Trainer) -> bool:
     return _MARK in vars(trainer)
 
 
-@contextlib.contextmanager
-def overridden(owner: object, **attributes: object) -> Iterator[None]:
-    """Give one object other attributes or methods for a while."""
-    earlier = {name: vars(owner)[name] for name in attributes if name in vars(owner)}
-    vars(owner).update(attributes)
-    try:
-        yield
-    finally:
-        for name in attributes:
-            vars(owner).pop(name, None)
-        vars(owner).update(earlier)
-
-
-def marked(trainer: Trainer) -> contextlib.AbstractContextManager[None]:
+def marked(trainer: Trainer) -> Patch:
     """Make `in_trial` True for a while."""
-    return overridden(trainer, **{_MARK: True})
+    return Patch(trainer, **{_MARK: True})

@@ -3,22 +3,24 @@
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from lightning_lr.optim.tensors import checksum
-from lightning_lr.trainer.state.forward_state import ForwardState
+from lightning_lr.optim.tensors import fingerprint
+from lightning_lr.trainer.state.buffers import Buffers
+from lightning_lr.trainer.state.parts import Gradients, Moment
 
 
 class Original:
     """Knows a model as it was before the search."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._model, self._forward_state = model, ForwardState(model)
-        self._gradients = [each.grad for each in model.parameters()]
+        self._model = model
+        self._before = Moment(Buffers(model), Gradients(model))
         self._fingerprint = self._present_fingerprint()
-        self._forward_state.keep()
 
     def _present_fingerprint(self) -> list[object]:
         tensors = [*self._model.parameters(), *self._model.buffers()]
-        values = [None if is_lazy(each) else (checksum(each), each.is_leaf and each.grad is None) for each in tensors]
+        values = [
+            None if is_lazy(each) else (fingerprint(each), each.is_leaf and each.grad is None) for each in tensors
+        ]
         hooks = [held for each in self._model.modules() for name, held in vars(each).items() if name.endswith("hooks")]
         hooks += [each._backward_hooks for each in tensors]
         return [*values, sum(len(each) for each in hooks if isinstance(each, dict))]
@@ -30,7 +32,5 @@ class Original:
         """Say whether the model has changed. If so, put back what a stray forward or backward pass would change."""
         if not self.has_changed():
             return False
-        self._forward_state.put_back()
-        for parameter, gradient in zip(self._model.parameters(), self._gradients, strict=False):
-            parameter.grad = gradient
+        self._before.restore()
         return True

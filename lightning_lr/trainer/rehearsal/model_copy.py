@@ -20,8 +20,8 @@ from torch.utils.data import DataLoader, Dataset
 
 from lightning_lr.trainer.adapters import internals
 from lightning_lr.trainer.adapters.other_callbacks import is_a
-from lightning_lr.trainer.state import data_copy, function_copy, sharded_copy, tensor_copy
-from lightning_lr.trainer.state.references import is_replaced, reachable
+from lightning_lr.trainer.rehearsal import data_copy, function_copy, sharded_copy, tensor_copy
+from lightning_lr.trainer.rehearsal.references import is_replaced, reachable
 
 M = TypeVar("M", bound=nn.Module)
 

@@ -15,8 +15,9 @@ from lightning_lr.control.plateau import Readings
 from lightning_lr.optim.engine import Engine
 from lightning_lr.optim.scheduler import ScheduledLR
 from lightning_lr.trainer.adapters import other_callbacks
+from lightning_lr.trainer.adapters.patch import Patch, do_nothing, silence
 from lightning_lr.trainer.binding import dropped_peaks
-from lightning_lr.trainer.messages import say
+from lightning_lr.trainer.reporter import say
 from lightning_lr.trainer.rule import Rule
 
 
@@ -34,7 +35,7 @@ def refuse_or_replace(trainer: Trainer, optimizers: list[Optimizer], rule: Rule)
         if index is None or trainer.optimizers[index] not in optimizers:
             continue
         config.reduce_on_plateau &= not replace  # Lightning would insist on its metric.
-        if vars(scheduler).get("step") is _do_nothing:
+        if vars(scheduler).get("step") is do_nothing:
             continue
         if not replace:
             raise ValueError(
@@ -67,14 +68,10 @@ def _restore_peaks(optimizer: Optimizer, peaks: list[float]) -> None:
 def _disable(scheduler: Any, state: dict[str, Any]) -> None:
     """Make a scheduler do nothing. It stays in place, since the module may step it and ask it for the rate."""
     rates = partial(_rates_of, scheduler.optimizer)
-    vars(scheduler).update(dict.fromkeys(("step", "step_update", "load_state_dict"), _do_nothing))
-    vars(scheduler).update(get_last_lr=rates, get_lr=rates, state_dict=partial(dict, state))
+    silence(scheduler, "step", "step_update", "load_state_dict")
+    Patch(scheduler, get_last_lr=rates, get_lr=rates, state_dict=partial(dict, state))
     if isinstance(scheduler, ScheduledLR):
         scheduler._counter.watching = False
-
-
-def _do_nothing(*args: Any, **kwargs: Any) -> None:
-    pass
 
 
 def _rates_of(optimizer: Optimizer) -> list[Any]:

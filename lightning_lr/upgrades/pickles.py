@@ -6,6 +6,7 @@ attributes. Where it is gone, `Relic` takes its place. The functions here read t
 
 import functools
 import importlib
+import pkgutil
 import sys
 import types
 from typing import Any
@@ -38,11 +39,19 @@ _GONE: dict[str, dict[str, Any]] = {
     "control.state": {"Group": Relic},
     "control.divergence": {"Watch": Relic, "Level": Relic},
     "trainer.options": {"Request": Relic},
-    "trainer.from_flags": {"__getattr__": lambda name: _moved("trainer.callback", name, "FromFlags")},
     "trainer.guard": {"Options": Relic},
     "trainer.coordinator": {"Coordinator": lambda trainer, states: states},
 }
-_MODULES_GONE = ("trainer.guard", "trainer.coordinator", "trainer.from_flags")
+# Names in modules that are gone, and where each is now. They are imported only when a pickle asks for them.
+_MOVED = {
+    "trainer.from_flags": {"FromFlags": "trainer.callback:FromFlags"},
+    "trainer.binding.stock_schedulers": {
+        "_do_nothing": "trainer.adapters.patch:do_nothing",
+        "_rates_of": "trainer.binding.other_schedulers:_rates_of",
+    },
+    "tuning.result": {"PeakSearch": "report.peak_search:PeakSearch", "Trial": "control.saved_search:Trial"},
+}
+_MODULES_GONE = ("trainer.guard", "trainer.coordinator", *_MOVED)
 _CALLBACK_PARTS = """_options _rule _made_by _dormant _given_optimizer _stage _fit _states _load_hooks _reloaded _given
     _request _coordinator state_key on_before_zero_grad on_before_backward on_after_backward"""
 _SCHEDULER_PARTS = """_plan _on_change _cooldown _engine _group_count _counter _translation _settings _binding
@@ -51,17 +60,18 @@ _SCHEDULER_PARTS = """_plan _on_change _cooldown _engine _group_count _counter _
 
 def register() -> None:
     """Make the names that are gone loadable."""
-    for path, names in _GONE.items():
+    moved = {path: {"__getattr__": functools.partial(_moved, names)} for path, names in _MOVED.items()}
+    for path, names in (_GONE | moved).items():
         name = f"lightning_lr.{path}"
         module = types.ModuleType(name) if path in _MODULES_GONE else importlib.import_module(name)
         vars(sys.modules.setdefault(name, module)).update(names | vars(module))
     periodic.Cyclic._lowered = Relic  # type: ignore[attr-defined]  # A curve of 0.1.0 names this method.
 
 
-def _moved(path: str, name: str, known: str) -> Any:
-    if name != known:
+def _moved(names: dict[str, str], name: str) -> Any:
+    if name not in names:
         raise AttributeError(name)
-    return getattr(importlib.import_module(f"lightning_lr.{path}"), name)
+    return pkgutil.resolve_name(f"lightning_lr.{names[name]}")
 
 
 def _upgraded(old: dict[str, Any], parts: str, pickled: dict[str, Any]) -> dict[str, Any]:
