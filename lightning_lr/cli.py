@@ -1,9 +1,13 @@
 """LightningCLI with `--schedule`, `--plateau`, `--cooldown` and `--schedule_options.*`, `preview` and `find_peak`."""
 
+import glob
+import os
 import sys
 import warnings
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import yaml
 from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningCLI
 
@@ -12,7 +16,7 @@ from lightning_lr.extras import require
 from lightning_lr.report import drawing, text
 from lightning_lr.schedules import checks
 from lightning_lr.schedules.choices import Mode
-from lightning_lr.schedules.secrets import hide_in_text
+from lightning_lr.schedules.secrets import hidden_in_errors, hide_in_text
 from lightning_lr.schedules.value import Value
 from lightning_lr.trainer.adapters import other_callbacks
 from lightning_lr.trainer.callback import FromFlags
@@ -88,7 +92,8 @@ class ScheduleFlags(_Base):  # type: ignore[misc, valid-type]
             self.parser.exit(2, _error("--lr_scheduler has no effect without --optimizer: give both, or --schedule."))
         if settings.get("ckpt_path") and self._launched_model is not None:
             self._settle_model_settings(settings)
-        super().instantiate_classes()
+        with hidden_in_errors():
+            super().instantiate_classes()
 
     def _settle_model_settings(self, settings: Any) -> None:
         """Give a resumed fit the model's arguments that the user gave. Lightning has replaced them with saved ones."""
@@ -108,12 +113,17 @@ class ScheduleFlags(_Base):  # type: ignore[misc, valid-type]
                 say(f"This run uses the given model.{name}={model[name]!r}, and not the checkpoint's {saved[name]!r}.")
 
     def _parsed_on_top_of(self, config: Any) -> Any:
-        """Parse the arguments again, and return the model's settings."""
+        """Parse the default config files and the arguments again, and return the model's settings."""
+        subcommand = config["subcommand"]
+        of_all = [each.get(subcommand) or {} for each in _default_configs(self.parser)]
+        for each in (*of_all, *_default_configs(self._parser(subcommand))):
+            if isinstance(each.get("model"), dict):
+                config = self.parser.parse_object({subcommand: {"model": each["model"]}}, config)
         if isinstance(self._arguments, list):
             config = self.parser.parse_args(self._arguments, namespace=config)
         else:
             config = self.parser.parse_object(self._arguments, config)
-        return config[config["subcommand"]]["model"]
+        return config[subcommand]["model"]
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         trainer: Trainer = super().instantiate_trainer(**kwargs)
@@ -178,6 +188,12 @@ class ScheduleCLI(ScheduleFlags, LightningCLI):
         >>> flags = ["--trainer.max_steps=10", "--trainer.barebones=true", "--schedule=Cosine"]
         >>> cli = ScheduleCLI(DemoModel, args=["fit", *flags])
     """
+
+
+def _default_configs(parser: Any) -> list[dict[str, Any]]:
+    patterns = map(os.path.expanduser, parser.default_config_files)
+    paths = [Path(path) for pattern in patterns for path in sorted(glob.glob(pattern))]
+    return [yaml.safe_load(path.read_bytes()) or {} for path in paths]
 
 
 def _error(cause: object) -> str:

@@ -59,11 +59,15 @@ class Tenth(LearningRateDecay):
         return self.step_num / 10
 
 
-def run(*arguments, steps=10, model=Model, cls=ScheduleCLI, command="fit"):
+def run(*arguments, steps=10, model=Model, cls=ScheduleCLI, command="fit", **options):
     limit = [f"--trainer.max_steps={steps}"] if steps else []
     defaults = QUIET | {"enable_checkpointing": False}
     return cls(
-        model, args=[command, *limit, *arguments], trainer_defaults=defaults, save_config_kwargs={"overwrite": True}
+        model,
+        args=[command, *limit, *arguments],
+        trainer_defaults=defaults,
+        save_config_kwargs={"overwrite": True},
+        **options,
     )
 
 
@@ -222,6 +226,16 @@ def test_a_resume_takes_the_models_arguments_that_are_given_and_the_checkpoints_
     rates("--schedule=Linear", "--model.lr=0.5", *SAVING, model=Saving)
     config("model: {lr: 0.2}")
     assert rates("--schedule=Linear", *given, "--ckpt_path=steps/step=4.ckpt", model=Saving)[0] == close(0.6 * peak)
+
+
+@pytest.mark.parametrize("scope", ["fit", "all"])
+def test_so_too_those_of_a_default_config_file(scope):
+    rates("--schedule=Linear", "--model.lr=0.5", *SAVING, model=Saving)
+    Path("usual.yaml").write_text("model: {lr: 0.2}" if scope == "fit" else "fit: {model: {lr: 0.2}}")
+    files = {"default_config_files": ["usual.yaml"]}
+    flags = ["--schedule=Linear", "--schedule_options.on_change=follow", "--ckpt_path=steps/step=4.ckpt"]
+    resumed = rates(*flags, model=Saving, parser_kwargs={"fit": files} if scope == "fit" else files)
+    assert resumed[0] == close(0.6 * 0.2)
 
 
 class Mixed(ScheduleMixin, Model):

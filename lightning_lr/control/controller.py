@@ -14,7 +14,7 @@ from lightning_lr.control.adjustments.plateau_cuts import PlateauCuts
 from lightning_lr.control.adjustments.recovery import Recovery
 from lightning_lr.control.adjustments.smoothing import Smoothing
 from lightning_lr.control.baseline import Baseline
-from lightning_lr.control.direction import Direction, infer_direction
+from lightning_lr.control.direction import Direction, doubt_of_a_stall, infer_direction
 from lightning_lr.control.history import Event, first_value
 from lightning_lr.control.plan import Group, Place, Plan
 from lightning_lr.control.plateau import Plateau, Readings
@@ -211,13 +211,9 @@ class Controller:
         decision = Decision(is_best=readings.very_best != best_before, stalled=num_bad_readings > 0)
         if not decision.stalled:
             return decision
-        never_fell = readings.count == num_bad_readings + 1
-        if mode is None and never_fell and readings.best is not None and readings.best < metric < math.inf:
-            doubt = (
-                f"{plateau.monitor!r} has only risen, from {readings.best:.6g} to {metric:.6g}, which Plateau takes "
-                'for a stall. If higher is better, pass mode="max". If lower is, pass mode="min".'
-            )
-            decision = decision._replace(doubt=doubt)
+        never_improved = readings.count == num_bad_readings + 1
+        if plateau.mode is None and never_improved and readings.best is not None:
+            decision = decision._replace(doubt=doubt_of_a_stall(plateau.monitor, direction, readings.best, metric))
         max_cuts = plateau.max_cuts if plateau.max_cuts is not None else 0 if cools else math.inf
         if readings.num_cuts < max_cuts:
             readings.num_cuts += 1

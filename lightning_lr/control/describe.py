@@ -7,8 +7,10 @@ from itertools import islice
 from lightning_lr.control.baseline import Baseline
 from lightning_lr.control.controller import Controller
 from lightning_lr.control.plan import Group
+from lightning_lr.control.progress import Progress
 
 _PHASES_IN_A_LINE = 8
+_NEXT_TO_NOTHING = 1e-9
 
 
 def phases(baseline: Baseline, most: int, end: int | None) -> list[tuple[str, int, int | None]]:
@@ -24,7 +26,9 @@ def phases(baseline: Baseline, most: int, end: int | None) -> list[tuple[str, in
 def summary(baseline: Baseline) -> str:
     run = baseline.plan.run
     if baseline.interval != run.interval:
-        rest = ", ".join(name for name, _, _ in phases(baseline, _PHASES_IN_A_LINE, run.end)[1:])
+        # Laid out as if the warmup took nothing, since its steps are no amount of the budget.
+        later = Baseline(baseline.plan, [], _NEXT_TO_NOTHING, Progress(), is_rate=False)
+        rest = ", ".join(name for name, _, _ in phases(later, _PHASES_IN_A_LINE, run.end)[1:])
         return f"{run.end} {run.unit}s: warmup of {baseline.own_warmup:g} steps, then {rest}"
     listed = ", ".join(
         f"{name} from {start}" if end is None else f"{name} {start}-{end}"

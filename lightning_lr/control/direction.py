@@ -1,5 +1,6 @@
 """Works out in which direction a metric is better. The plateau rule and the peak search both ask here."""
 
+import math
 import re
 from collections.abc import Collection
 from typing import NamedTuple
@@ -10,6 +11,9 @@ _HIGH_IS_GOOD = re.compile(
     r"mcc|kappa|ndcg|mrr|reward"
 )
 _LOW_IS_GOOD = re.compile(r"\w*loss|err|error|r?mse|mae|s?mape|nll|ppl|perplexity|wer|cer|fid|lpips")
+# Beside a score's name, these make it a loss or a difference, as in dice_ce and acc_gap.
+_NO_SCORE = re.compile(r"b?ce|l1|l2|focal|gap|diff|drop|dist|distance|std|var")
+_ONE_MINUS = re.compile(r"(?<![a-z\d])1 ?- ?[a-z]")
 _NEGATIONS = {"neg", "negative", "minus"}
 
 
@@ -46,12 +50,27 @@ def doubt_of(monitor: str, mode: str, direction: Direction | None) -> str | None
     )
 
 
+def doubt_of_a_stall(monitor: str, direction: Direction | None, first: float, latest: float) -> str | None:
+    """Return a warning if a metric has never improved in the direction that was guessed for it."""
+    if direction is None and first < latest < math.inf:
+        moved = "risen"
+    elif direction == Direction("max", "its name") and first > latest:
+        moved = "fallen"
+    else:
+        return None
+    return (
+        f"{monitor!r} has only {moved}, from {first:.6g} to {latest:.6g}, which Plateau takes for a stall. "
+        'If higher is better, pass mode="max". If lower is, pass mode="min".'
+    )
+
+
 def _by_name(monitor: str) -> str | None:
     spellings = monitor, re.sub(r"(?<=[a-z])(?=[A-Z])", "_", monitor)  # As in mAP, and as in valAcc.
     words = {word for each in spellings for word in re.findall(r"[a-z]+\d?", each.lower())}
     words |= {word.rstrip("0123456789") for word in words}
-    if words & _NEGATIONS:
+    if words & _NEGATIONS or _ONE_MINUS.search(monitor.lower()):
         return None
     if any(map(_LOW_IS_GOOD.fullmatch, words)):
         return "min"
-    return "max" if any(map(_HIGH_IS_GOOD.fullmatch, words)) else None
+    is_a_score = any(map(_HIGH_IS_GOOD.fullmatch, words)) and not any(map(_NO_SCORE.fullmatch, words))
+    return "max" if is_a_score else None

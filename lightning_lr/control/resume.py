@@ -13,6 +13,7 @@ from lightning_lr.control.controller import Controller
 from lightning_lr.control.plan import Group, Place, Plan
 from lightning_lr.control.plateau import Plateau, Readings
 from lightning_lr.control.progress import Progress
+from lightning_lr.control.resize import kept_in_epochs
 from lightning_lr.control.state import SavedRule, State
 from lightning_lr.schedules.base import Schedule, resolve
 from lightning_lr.schedules.checks import options_of
@@ -168,6 +169,10 @@ def _saved_plan(plan: Plan, saved: SavedRule) -> Plan:
     except (TypeError, ValueError) as error:
         raise ValueError(f'on_change="keep" cannot rebuild the saved plan, so use "follow". {error}') from error
     kept = saved.plan_with(schedule, plateau)
+    old = saved.run
+    if plan.run.stretch is not None and old.total_epochs and old.total_steps == old.step_at(old.total_epochs):
+        resized = Run.limited(None, old.total_epochs, plan.run.epoch_sizes, old.interval)
+        kept = kept_in_epochs(replace(kept, run=resized), saved, ends_by_epochs=True)
     return replace(kept, is_foreign=plan.is_foreign) if schedule is plan.schedule else kept
 
 

@@ -78,6 +78,11 @@ class Engine:
         """Return the values that the optimizers hold, whoever wrote them."""
         return dict(zip((slot.place for slot in self.binding.slots), self.binding.read(), strict=True))
 
+    def launched_peaks(self) -> dict[Place, float]:
+        """Return the rate that a new group must be added with, to have the same peak as each present one."""
+        baseline = self.controller.baseline
+        return dict(zip(baseline.places, map(self.binding.as_launched, baseline.real_peaks), strict=True))
+
     def join_new_groups(self) -> dict[Place, Event]:
         """Take on the groups that were added to the optimizers. Return the event of each."""
         controller, known = self.controller, len(self.binding.slots)

@@ -31,28 +31,35 @@ class UpdateCounter:
 
     def count(self) -> None:
         self.updates += 1
-        if self.updates > 1 and self.watching and self._needs_steps:
+        if self.watching and self._needs_steps:
             if not self._has_asked_lightning:
                 self._has_asked_lightning = True
-                self._refuse_steps_by_epoch()
+                self._compare_with_lightning()
             if self.updates >= _WITH_NO_STEP_AT_ALL:
                 self.warn()
 
-    def _refuse_steps_by_epoch(self) -> None:
-        """Refuse a scheduler that Lightning steps once an epoch, unless its length is the number of epochs."""
+    def _compare_with_lightning(self) -> None:
+        """Refuse a scheduler whose length is in epochs while Lightning steps it at each update, and the reverse."""
         trainer = _running_trainer()
         if trainer is None or not _steps_by_itself(trainer.lightning_module):
             return
-        for config in trainer.lr_scheduler_configs:
-            if getattr(config.scheduler, "_counter", None) is self and config.interval == "epoch":
-                if self._total_steps is not None and self._total_steps <= trainer.max_epochs:
-                    self.watching = False
-                    return
-                raise ValueError(
-                    "Lightning steps this ScheduledLR once an epoch, but its schedule counts updates. Use "
-                    'ScheduleCallback or with_schedule, or return {"scheduler": scheduler, "interval": "step"}. If '
-                    "its lengths are epochs, pass total_steps=trainer.max_epochs."
-                )
+        configs = [each for each in trainer.lr_scheduler_configs if getattr(each.scheduler, "_counter", None) is self]
+        by_epoch = any(config.interval == "epoch" for config in configs)
+        by_update = any(config.interval == "step" and config.frequency == 1 for config in configs)
+        total = self._total_steps
+        if by_epoch and total is not None and total <= trainer.max_epochs:
+            self.watching = False
+        elif by_epoch and trainer.num_training_batches > trainer.accumulate_grad_batches:
+            raise ValueError(
+                "Lightning steps this ScheduledLR once an epoch, but its schedule counts updates. Use "
+                'ScheduleCallback or with_schedule, or return {"scheduler": scheduler, "interval": "step"}. If '
+                "its lengths are epochs, pass total_steps=trainer.max_epochs."
+            )
+        elif by_update and total and total == trainer.max_epochs and trainer.estimated_stepping_batches >= 2 * total:
+            raise ValueError(
+                f"This ScheduledLR ends after {total} updates, which is the run's number of epochs. Pass "
+                'total_steps=trainer.estimated_stepping_batches, or return it with "interval": "epoch".'
+            )
 
     def warn(self) -> None:
         if self.watching:

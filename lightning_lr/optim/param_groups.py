@@ -1,7 +1,7 @@
 """`param_groups`: named groups with weight decay and layer-wise rates, for any torch optimizer."""
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ class _GroupToBe(NamedTuple):
 
     name: str
     lr: float
+    companion_lr: float
     weight_decay: float
     companion: "weakref.ref[nn.Parameter]"  # One that got a group in the same call. It tells the optimizer.
 
@@ -75,6 +76,8 @@ def param_groups(
     if not held:
         raise ValueError(f"{type(model).__name__} has no trainable parameter: unfreeze some first.")
 
+    companion = held[0]
+    companion_lr = lr * layer_decay ** (top - depths.get(companion, top))
     groups = []
     for (below_head, undecayed), parameters in sorted(members.items()):
         layer = {0: "head", top: "embeddings"}.get(below_head, f"block_{top - below_head - 1}") if top else ""
@@ -87,7 +90,7 @@ def param_groups(
         for parameter in parameters:
             _LEFT_OUT.pop(parameter, None)
             if not parameter.requires_grad and not include_frozen:
-                _LEFT_OUT[parameter] = _GroupToBe(name, rate, decay, weakref.ref(held[0]))
+                _LEFT_OUT[parameter] = _GroupToBe(name, rate, companion_lr, decay, weakref.ref(companion))
     return groups
 
 
@@ -96,14 +99,18 @@ def was_left_out(parameter: nn.Parameter) -> bool:
     return parameter in _LEFT_OUT
 
 
-def add_left_out(optimizer: Optimizer, parameters: list[nn.Parameter]) -> None:
-    """Add the groups that `param_groups` would have given these parameters, if this optimizer has its other groups."""
-    held = {id(each) for group in optimizer.param_groups for each in group["params"]}
+def add_left_out(optimizer: Optimizer, parameters: list[nn.Parameter], peaks: Mapping[int, float]) -> None:
+    """Add the groups that `param_groups` would have given these parameters, if this optimizer has its other groups.
+
+    They keep their ratio to those. `peaks` has each scheduled group's peak by its index.
+    """
+    indices = {id(each): index for index, group in enumerate(optimizer.param_groups) for each in group["params"]}
     members: dict[tuple[str, float, float], list[nn.Parameter]] = {}
     for parameter in parameters:
         group: _GroupToBe = _LEFT_OUT[parameter]
-        if id(group.companion()) in held:
-            members.setdefault((group.name, group.lr, group.weight_decay), []).append(parameter)
+        if (index := indices.get(id(group.companion()))) is not None:
+            factor = peaks[index] / group.companion_lr if index in peaks and group.companion_lr else 1.0
+            members.setdefault((group.name, group.lr * factor, group.weight_decay), []).append(parameter)
     for (name, lr, weight_decay), own in members.items():
         optimizer.add_param_group({"name": name, "params": own, "lr": lr, "weight_decay": weight_decay})
 

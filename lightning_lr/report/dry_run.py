@@ -15,6 +15,7 @@ from lightning.pytorch.callbacks import (
 from lightning_lr.report.preview import Preview, unknowns_of
 from lightning_lr.report.track import Track
 from lightning_lr.schedules import checks
+from lightning_lr.schedules.secrets import hidden_in_errors
 from lightning_lr.trainer.adapters import other_callbacks, probe
 from lightning_lr.trainer.fit import diagnostics
 from lightning_lr.trainer.fit.coordinator import Coordinator
@@ -72,6 +73,7 @@ def preview(
     coordinator = Coordinator.latest(trainer)
     peak = coordinator.choice.peak if coordinator and coordinator.choice.is_for(model) else None
     with (
+        hidden_in_errors(),
         checks.held_warnings() as warnings,
         Rehearsal(trainer, model, train_dataloaders, val_dataloaders, datamodule) as rehearsal,
         contextlib.suppress(Done),

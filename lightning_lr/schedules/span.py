@@ -156,7 +156,8 @@ class Span:
         return size
 
     def warn_if_beyond_end(self, what: str, ticks: float) -> None:
-        if self.available is not None and ticks > self.available:
+        is_in_steps = bool(self.step_warmups) and self.warmup is None  # Its share of the budget is not known yet.
+        if self.available is not None and ticks > self.available and not is_in_steps:
             unit = self.run.interval
             self.findings.warnings.append(
                 f"{what} lies beyond the end, after {self.available:g} {unit}s, and is never reached. "

@@ -15,6 +15,7 @@ from lightning_lr.schedules import checks
 from lightning_lr.schedules.value import PICKLED, KeepsCode
 from lightning_lr.trainer import checkpoint
 from lightning_lr.trainer.adapters import other_callbacks
+from lightning_lr.trainer.fit import hyperparameters
 from lightning_lr.trainer.fit.coordinator import Coordinator
 from lightning_lr.trainer.options import Origin, RuleOptions, RuleSpec, specs_in
 from lightning_lr.upgrades.pickles import upgrade_callback
@@ -101,10 +102,12 @@ class ScheduleCallback(KeepsCode, RuleOptions, EitherCallback):
     def _install(self, trainer: Trainer, origin: Origin, optimizer: Optimizer | None = None) -> None:
         self._spec = replace(self._spec, origin=origin, optimizer=optimizer)
         other_callbacks.place(trainer, self)
+        hyperparameters.hide_urls(trainer, self._rule)
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Takes its place among the callbacks."""
+        hyperparameters.hide_urls(trainer, self._rule)
         if stage != "fit":
             return
         self._coordinator = Coordinator.of(trainer)

@@ -84,17 +84,17 @@ class Rule:
     def plan(self, run: Run) -> Plan:
         return Plan(self.schedule, self.plateau, run, self.is_foreign, self.peak if self.is_foreign else None)
 
-    def check_numbers(self, controller: Controller, limits: Run) -> None:
+    def check_numbers(self, controller: Controller, limits: Run, max_epochs: int | None = None) -> None:
         """Refuse a schedule whose arguments have two meanings in a run with these limits."""
         findings = controller.baseline.span.findings
         if findings.errors:
             raise ValueError(findings.errors[0])
-        if doubt := self._doubt_of_the_unit(controller, limits):
+        if doubt := self._doubt_of_the_unit(controller, limits, max_epochs):
             raise ValueError(doubt)
 
-    def _doubt_of_the_unit(self, controller: Controller, limits: Run) -> str | None:
+    def _doubt_of_the_unit(self, controller: Controller, limits: Run, max_epochs: int | None) -> str | None:
         if self.interval == "epoch":
-            return units.meant_for_steps(controller, limits.total_epochs)
+            return units.meant_for_steps(controller, limits.total_steps, max_epochs or limits.total_epochs)
         steps_are_epochs = [size for _, size in limits.epoch_sizes] == [1]
         if self.states_interval or limits.budget is not None or steps_are_epochs:
             return None

@@ -1,5 +1,6 @@
 """Brings the saved states of rules, of recovery and of `restore_best` up to the present format."""
 
+import hashlib
 import math
 from typing import Any
 
@@ -28,6 +29,13 @@ def given_peak(loop: Fields, peak: float, own_peaks: list[float]) -> float | Non
     if "search" in loop:
         return loop.optional("given_peak", loop.number)
     return None if peak in own_peaks else peak
+
+
+def scale_file_version(loop: Fields) -> str | None:
+    """Return the version of the scale file that the saved run had dealt with. Up to 0.3.0 it was saved unhashed."""
+    if (text := loop.optional("scale_file_seen", loop.of_type, str)) is not None:
+        return hashlib.sha256(text.encode()).hexdigest()
+    return loop.optional("scale_file_version", loop.of_type, str)
 
 
 def detector(state: Any) -> Any:

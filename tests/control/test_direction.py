@@ -5,9 +5,19 @@ from lightning_lr.control.direction import infer_direction
 from tests.harness import current, plain_optimizer
 
 NAMES = {
-    "max": ["val_acc", "valAcc", "val/top1", "acc@5", "val/mAP50", "MulticlassF1Score", "val_mIoU", "eval_rougeL"],
+    "max": [
+        "val_acc",
+        "valAcc",
+        "val/top1",
+        "acc@5",
+        "val/mAP50",
+        "MulticlassF1Score",
+        "val_mIoU",
+        "eval_rougeL",
+        "top1-acc",
+    ],
     "min": ["val_loss", "dice_loss", "valLoss", "val_logloss", "top1_error", "val/RMSE", "test_wer"],
-    None: ["score", "neg_loss", "acceleration", "heatmap"],
+    None: ["score", "neg_loss", "acceleration", "heatmap", "val_dice_ce", "val_iou_l1", "val_1-acc", "val_acc_gap"],
 }
 
 
@@ -21,3 +31,11 @@ def test_in_a_plain_loop():
     for reading in (0.1, 0.2, 0.3, 0.3):
         scheduler.observe(reading)
     assert current(scheduler.optimizer) == [0.1]
+
+
+def test_a_name_that_misleads_is_told_before_the_first_cut():
+    scheduler = ScheduledLR(plain_optimizer(1.0), Constant(), plateau=Plateau("val_dice", patience=1))
+    scheduler.observe(0.5)
+    scheduler.observe(0.4)
+    with pytest.warns(UserWarning, match="has only fallen"):
+        scheduler.observe(0.3)

@@ -55,6 +55,25 @@ def test_it_is_no_change_of_plan_under_any_on_change(on_change):
     assert rates(rule, batches=2, max_epochs=4, ckpt=path) == [0.5, 0.375, 0.25, 0.125]
 
 
+def test_keep_holds_the_place_in_epochs_when_more_has_changed():
+    path = checkpoint_at(8, ScheduleCallback(Linear()), max_epochs=4)
+    rule = ScheduleCallback(Cosine(), on_change="keep")
+    assert rates(rule, batches=2, max_epochs=4, ckpt=path) == [0.5, 0.375, 0.25, 0.125]
+
+
+def test_within_a_warmup_in_steps_nothing_is_warned_of():
+    assert resized(Linear(warmup=8), 8, step=6)[:3] == [0.75, 0.875, 1]
+
+
+@pytest.mark.parametrize("batches", [2, 3, 5])
+def test_the_curve_ends_with_the_run_wherever_the_epoch_was_left(batches):
+    path = checkpoint_at(13, ScheduleCallback(Linear()), batches=8, max_epochs=3)
+    values = rates(ScheduleCallback(Linear()), batches=batches, max_epochs=3, ckpt=path)
+    assert len(values) == 1 + batches
+    assert values == sorted(set(values), reverse=True)
+    assert values[1:] == pytest.approx([(batches - t) / (3 * batches) for t in range(batches)])
+
+
 def test_a_restart_runs_over_the_epochs_that_are_left():
     path = checkpoint_at(8, ScheduleCallback(Linear()), max_epochs=4)
     rule = ScheduleCallback(Linear(warmup=2), on_change="restart")

@@ -1,5 +1,6 @@
 """Numbers that were meant for the other unit are refused before the first update, and no others are."""
 
+import math
 from functools import partial
 
 import pytest
@@ -26,6 +27,11 @@ FOR_EPOCHS = [
     partial(detectron.WarmupMultiStepLR, milestones=[4, 8]),
     partial(detectron.WarmupMultiStepLR, milestones=[4], warmup_epochs=2),
     lambda optimizer: detectron.WarmupExponentialLR(optimizer, 0.999, warmup_epochs=5),
+    partial(torchs.CosineAnnealingWarmRestarts, T_0=3, T_mult=2),
+    lambda optimizer: torchs.SequentialLR(
+        optimizer, [torchs.LinearLR(optimizer, 0.1, total_iters=2), torchs.CosineAnnealingLR(optimizer, 8)], [2]
+    ),
+    partial(torchs.LambdaLR, lr_lambda=lambda e: (e + 1) / 3 if e < 2 else (1 + math.cos(math.pi * (e - 2) / 8)) / 2),
     lr.Exponential(0.9),
     lr.Exponential(0.8, min_factor=0.01),
     lr.Step(0.1, 3),
@@ -94,6 +100,8 @@ def test_numbers_for_steps_pass(schedule):
         partial(transformers.WarmupConstantSchedule, warmup_steps=500),
         partial(torchs.OneCycleLR, max_lr=1, total_steps=500),
         partial(torchs.LinearLR, start_factor=0.01, total_iters=500),
+        partial(torchs.CosineAnnealingLR, T_max=500),
+        partial(transformers.WarmupLinearSchedule, warmup_steps=0, t_total=500),
     ],
 )
 def test_numbers_for_steps_are_refused_by_epoch(schedule):
@@ -105,6 +113,28 @@ def test_numbers_for_steps_are_refused_by_epoch(schedule):
 def test_a_plan_in_epochs_may_be_tried_in_a_short_run(schedule):
     with pytest.warns(UserWarning, match="lies beyond the end"):
         assert plan(schedule, "epoch", max_epochs=1).total_steps == 50
+
+
+@pytest.mark.parametrize(
+    ("schedule", "options"),
+    [
+        (partial(torchs.CosineAnnealingLR, T_max=30), {"max_epochs": 30, "batches": 8}),
+        (partial(torchs.CosineAnnealingLR, T_max=5), {"max_epochs": 5, "batches": DataLoader(Stream(50))}),
+        (lr.Linear(length=5), {"max_epochs": 5, "batches": DataLoader(Stream(50))}),
+    ],
+)
+def test_a_fall_as_long_as_max_epochs_is_meant_for_epochs(schedule, options):
+    with pytest.raises(ValueError, match='interval="epoch"'):
+        plan(schedule, **options)
+
+
+def test_a_slow_collapse_by_steps_passes():
+    assert plan(partial(torchs.StepLR, step_size=1000, gamma=0.5), max_steps=20000).total_steps == 20000
+
+
+def test_max_steps_may_cut_a_plan_in_epochs_short():
+    with pytest.warns(UserWarning, match="beyond the end|planned for"):
+        assert plan(lr.Cosine(warmup=5, length=100), "epoch", max_epochs=100, max_steps=10).total_steps == 10
 
 
 def test_a_run_that_is_under_way_goes_on():

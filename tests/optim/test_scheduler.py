@@ -9,7 +9,20 @@ from lightning.fabric import Fabric
 
 import lightning_lr as lr
 from lightning_lr import Constant, Cosine, Linear, Plateau, ScheduledLR
-from tests.harness import COSINE_10_WARMUP_2, ROOT, SGD, Toy, close, current, plain_optimizer, rates, reference, used
+from tests.harness import (
+    COSINE_10_WARMUP_2,
+    ROOT,
+    SGD,
+    Stock,
+    Toy,
+    close,
+    current,
+    fit,
+    plain_optimizer,
+    rates,
+    reference,
+    used,
+)
 
 
 def curve(scheduler, steps):
@@ -210,3 +223,9 @@ def test_a_plateau_starts_the_cooldown_in_a_plain_loop():
         scheduler.step()
         scheduler.observe(1.0)
     assert seen == [1, 1, 1, 0.5, 0]
+
+
+def test_a_length_in_epochs_is_refused_where_lightning_steps_at_each_update():
+    model = Stock(lambda optimizer: {"scheduler": ScheduledLR(optimizer, Linear(), total_steps=3), "interval": "step"})
+    with pytest.raises(ValueError, match="estimated_stepping_batches"):
+        fit(model=model, max_epochs=3)

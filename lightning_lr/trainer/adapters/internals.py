@@ -1,11 +1,13 @@
 """Reads and sets the private attributes of Lightning and torch. `probe.py` lists those of Lightning."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.plugins.environments import SLURMEnvironment  # type: ignore[attr-defined]
 from lightning.pytorch.utilities.seed import isolate_rng
+from lightning_utilities.core.apply_func import apply_to_collection
 from torch.optim import Optimizer
 
 from lightning_lr.trainer.adapters.patch import Patch
@@ -123,6 +125,12 @@ def logged_metric(trainer: Trainer, key: str) -> object:
     return next((each.value for each in results if name in (each.meta.name, f"{each.meta.name}_epoch")), None)
 
 
+def change_logged_hyperparameters(source: Any, change: Callable[[str], str]) -> None:
+    """Change each text that the loggers will get from a module or a datamodule. Its `hparams` stay as they are."""
+    if hasattr(source, "_hparams_initial"):
+        source._hparams_initial = apply_to_collection(source._hparams_initial, str, change)
+
+
 def stops_at_epoch_ends(early_stopping: Any) -> bool:
     return bool(early_stopping._check_on_train_epoch_end)
 
@@ -165,6 +173,11 @@ def run_validation(trainer: Trainer, callbacks: list[Callback], epoch: int) -> N
 def epochs_before_swa_added_one(swa: Any) -> int:
     """Return the user's `max_epochs`. SWA adds one epoch, in which it only updates the batch norms."""
     return int(swa._max_epochs)
+
+
+def has_taken_over(swa: Any, trainer: Trainer) -> bool:
+    """Say whether SWA has put its own scheduler in place. The module may have returned an `SWALR` too."""
+    return any(config.scheduler is swa._swa_scheduler for config in trainer.lr_scheduler_configs)
 
 
 def data_parallel_size(trainer: Trainer) -> int:

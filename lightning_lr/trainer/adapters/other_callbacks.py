@@ -19,7 +19,6 @@ from lightning.pytorch.callbacks import (
 )
 from lightning.pytorch.strategies import DeepSpeedStrategy
 from torch.optim import Optimizer
-from torch.optim.swa_utils import SWALR
 
 from lightning_lr.optim.snapshot import parameters_of
 from lightning_lr.schedules.run import Run
@@ -134,7 +133,8 @@ def index_of(trainer: Trainer, optimizer: Optimizer) -> int | None:
 
 
 def swa_has_started(trainer: Trainer) -> bool:
-    return any(isinstance(config.scheduler, SWALR) for config in trainer.lr_scheduler_configs)
+    swa = find_swa(trainer)
+    return swa is not None and internals.has_taken_over(swa, trainer)
 
 
 def is_ramped_backbone(trainer: Trainer, group: dict[str, Any]) -> bool:

@@ -40,6 +40,7 @@ NEEDS: dict[Feature, tuple[str, ...]] = {
         "LightningModule._current_fx_name",
         "MLFlowLogger._tracking_uri",
         "StochasticWeightAveraging._max_epochs",
+        "StochasticWeightAveraging._swa_scheduler",
     ),
     "with_schedule": ("Trainer._checkpoint_connector._loaded_checkpoint",),
     "Plateau": (

@@ -33,7 +33,7 @@ def peaks_of(scheduler: Any, steps_in_run: int | None, rule: Rule) -> list[float
             f"The highest rate of the module's {type(scheduler).__name__}, which is dropped, cannot be found by "
             f"stepping it. Give the peak that you want, as in peak={max(own) or 0.001:.4g}."
         )
-    if tops is None or (max(own) and _rises_alike(rule, max(tops) / max(own))):
+    if tops is None or (max(own) and _brings_its_own_scale(rule, max(tops) / max(own))):
         return own
     return [peak if 0 <= peak - top <= _JUST_MISSED * peak else top for peak, top in zip(own, tops, strict=True)]
 
@@ -49,7 +49,7 @@ def _stepped_tops(scheduler: Any, own: list[float], steps_in_run: int | None) ->
         # It keeps rising. Its top within the run counts, unless it is still on its way up to the optimizer's rate.
         tops = list(map(max, *first))
         return tops if max(tops) > max(own) else None
-    if tops is None or not any(tops):
+    if tops is None or not 0 < max(tops) < math.inf:
         return None
     stands_still = tops == first[0] == first[-1]
     return None if stands_still and _may_read_the_trainers_step(scheduler) and tops != own else tops
@@ -91,8 +91,8 @@ def _put_back(scheduler: Any) -> Iterator[None]:
         group.update(launched)
 
 
-def _rises_alike(rule: Rule, factor: float) -> bool:
-    """Say whether the rule's own code rises to the same factor. It is then the dropped scheduler, given again."""
+def _brings_its_own_scale(rule: Rule, factor: float) -> bool:
+    """Say whether the rule's own code scales the rate much as the dropped scheduler did, as another Noam does."""
     if math.isclose(factor, 1, rel_tol=_JUST_MISSED):
         return False
     span = Span.of(Run(interval=rule.interval))
@@ -102,4 +102,6 @@ def _rises_alike(rule: Rule, factor: float) -> bool:
         return False
     rates = until_it_fails(curve.values(tick, [1.0]) for tick in count())
     tops = find_tops(rates) if span.findings.runs_users_code else None
-    return tops is not None and math.isclose(tops[0], factor, rel_tol=_JUST_MISSED)
+    if not tops or not tops[0]:
+        return False
+    return abs(math.log(tops[0] / factor)) < abs(math.log(tops[0]))  # It is nearer to that factor than to 1.

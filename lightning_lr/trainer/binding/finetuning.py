@@ -38,8 +38,7 @@ class PeaksForFinetuning:
     def _finetune(self, function: Callable[..., None], module: Any, epoch: int, optimizer: Optimizer) -> None:
         swapped = []
         for engine in self._engines:
-            for slot, peak in zip(engine.binding.slots, engine.controller.baseline.real_peaks, strict=True):
-                launched = engine.binding.as_launched(peak)
+            for slot, launched in zip(engine.binding.slots, engine.launched_peaks().values(), strict=True):
                 shown = launched if slot.tensor is None else torch.full_like(slot.tensor, launched)
                 swapped.append((slot, slot.held(), shown))
                 slot.put(shown)

@@ -58,6 +58,10 @@ def _steps_in_run(trainer: Trainer, config: Any) -> int | None:
 
 def _restore_peaks(optimizer: Optimizer, peaks: list[float]) -> None:
     """Put every group to its peak. A group that no rule owns would stay at the start of the dropped warmup."""
+    first = optimizer.param_groups[0]
+    launched = first.get("max_lr", first.get("initial_lr"))
+    if launched and isinstance(optimizer.defaults.get("lr"), float):
+        optimizer.defaults["lr"] *= peaks[0] / float(launched)  # A late group may take it.
     for group, peak in zip(optimizer.param_groups, peaks, strict=True):
         group["lr"] = group["lr"].fill_(peak) if isinstance(group["lr"], Tensor) else peak
         group.update({key: peak for key in ("initial_lr", "max_lr") if key in group})

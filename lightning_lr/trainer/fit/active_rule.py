@@ -41,7 +41,7 @@ class ActiveRule:
         self.earlier = None if saved is None else saved.rule
         self._trainer = shared.trainer
         self._tracker = shared.tracker
-        self._run_length = shared.run_length
+        self.run_length = shared.run_length
         self._loop = checkpoint.FRESH_LOOP if saved is None else saved.loop
         self.saved_position = SavedPosition.load(self._loop)
         self.leaves_cooldown = False  # The saved run had finished a cooldown, and this run has none.
@@ -66,9 +66,9 @@ class ActiveRule:
 
     def _first_measure(self, total_steps: int | None) -> Run:
         if self.earlier is None:
-            return self._run_length.measure(self.rule.interval, total_steps)
+            return self.run_length.measure(self.rule.interval, total_steps)
         epoch = self._tracker.position.progress.epoch - self.saved_position.has_unseen_epoch_end
-        return self._run_length.measure(self.rule.interval, total_steps, self.earlier.run.epoch_sizes, epoch)
+        return self.run_length.measure(self.rule.interval, total_steps, self.earlier.run.epoch_sizes, epoch)
 
     def _take_up(self, earlier: SavedRule, progress: Progress) -> None:
         earlier.move_to(progress)
@@ -97,7 +97,7 @@ class ActiveRule:
         if earlier is not None:
             if branching is not None:  # First, since a new plan must not move its start.
                 branching.begin(earlier, progress, "at the resume")
-            ends_by_epochs = rule.total_steps is None and self._run_length.ends_by_epochs(run)
+            ends_by_epochs = rule.total_steps is None and self.run_length.ends_by_epochs(run)
             plan = kept_in_epochs(plan, earlier, ends_by_epochs=ends_by_epochs)
         lost = [group.description for group in shared.given_up if group.was_in(earlier)]
         binding = self.claim.binding
@@ -153,7 +153,7 @@ class ActiveRule:
         parts = (
             controller.plan.plateau,
             self.trigger,
-            str(self._run_length),
+            str(self.run_length),
             self.meter,
             step and f"resumed at step {step}",
         )
@@ -233,7 +233,7 @@ class ActiveRule:
     def limits(self) -> Run:
         """Return the run as the Trainer bounds it, whatever `total_steps` says."""
         sizes, epoch = self.controller.plan.run.epoch_sizes, self._tracker.position.progress.epoch
-        return self.clock.run(self._run_length.measure(self.rule.interval, None, sizes, epoch))
+        return self.clock.run(self.run_length.measure(self.rule.interval, None, sizes, epoch))
 
     def expected_steps(self) -> int | None:
         """Return the run's length by the limit that comes first. That of a budget is known only after some steps."""
@@ -247,8 +247,8 @@ class ActiveRule:
         controller, progress, planned = self.controller, self.controller.progress, self.controller.plan.run
         if self.guard.handed_to_swa or (self.engine.change_of_plan and self.rule.on_change == "keep"):
             return
-        past = self._run_length.real_past(planned, progress) if epoch_ended else planned.epoch_sizes
-        run = self.clock.run(self._run_length.measure(self.rule.interval, self.rule.total_steps, past, progress.epoch))
+        past = self.run_length.real_past(planned, progress) if epoch_ended else planned.epoch_sizes
+        run = self.clock.run(self.run_length.measure(self.rule.interval, self.rule.total_steps, past, progress.epoch))
         run = replace(run, stretch=planned.stretch)
         if run != planned:
             self.guard.undo_other_writes()

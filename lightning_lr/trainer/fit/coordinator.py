@@ -22,7 +22,7 @@ from lightning_lr.trainer.fit.hyperparameters import PlanInTensorBoard
 from lightning_lr.trainer.plateau.best_weights import BestWeights
 from lightning_lr.trainer.rule import searched_among
 from lightning_lr.trainer.trials import in_trial
-from lightning_lr.trainer.workarounds import default_epochs, finished_epoch, late_groups, repeated_batch
+from lightning_lr.trainer.workarounds import default_epochs, finished_epoch, late_groups, repeated_batch, shorter_epoch
 from lightning_lr.trainer.workarounds.unsynced_gradients import UnsyncedGradients
 
 _ON_THE_TRAINER = "_lightning_lr"
@@ -134,6 +134,8 @@ class Coordinator:
                 self.request(*self._early_requests.pop(0))
             self.fit.start()
             hyperparameters.log_plans(self._trainer, self.fit.rules, self._plan_logs)
+            if self.fit.resumes_within_an_epoch:
+                shorter_epoch.leave_one_batch(self._trainer)
             repeated_batch.count_it(self._trainer)
             finished_epoch.move_on(self._trainer, self.fit.resumes_between_epochs)
 

@@ -25,7 +25,7 @@ def check_plan(trainer: Trainer, rule: ActiveRule) -> None:
     )
     if not other_callbacks.is_dev_run(trainer) and controller.cooling is None:
         if is_new:
-            rule.rule.check_numbers(controller, limits)
+            rule.rule.check_numbers(controller, limits, rule.run_length.epoch_limit())
         if limits.end is not None:
             foresight.check_can_be_stepped(controller, limits.end)
     with converting_to_steps(f"new_group_warmup={warmup!r}"):
@@ -151,7 +151,7 @@ def _warn_of_other_budget(trainer: Trainer, rule: ActiveRule, when: str) -> None
     warn_of_length(
         trainer,
         f"The budget of another rule {when}, before the schedule of {describe.headline(rule.controller)} has ended. "
-        "Give both rules the same budget=.",
+        "Give it that budget= too, or a total_steps= that the budget reaches.",
         topic=f"other budget beside {rule.claim.key}",
     )
 

@@ -82,8 +82,9 @@ class Fit:
         self._check_plans()
 
         self._meters = [rule.meter for rule in self.rules if rule.meter is not None]
-        self._frozen = FrozenParameters(trainer)
-        self._finetuning = PeaksForFinetuning(trainer, [rule.engine for rule in self.rules_on_rate])
+        engines = [rule.engine for rule in self.rules_on_rate]
+        self._frozen = FrozenParameters(trainer, engines, checkpoint.FRESH_LOOP if saved is None else saved.loop)
+        self._finetuning = PeaksForFinetuning(trainer, engines)
         logged = [rule for rule in self.rules if rule.rule.log]
         meters = [rule.meter for rule in logged if rule.meter is not None]
         self.log = RateLog(trainer, [rule.engine for rule in logged], meters, launch.counts)
@@ -140,6 +141,7 @@ class Fit:
         saved = self._saved_position
         self.log.attach()
         self._finetuning.attach()
+        self._frozen.thaw_again()
         if change := ownership.hand_back(self._given_up, [rule.earlier for rule in self.rules]):
             diagnostics.tell_of_lost_rule(trainer, self.rules, change)
         for rule in self.rules:
@@ -165,6 +167,10 @@ class Fit:
     @property
     def resumes_between_epochs(self) -> bool:
         return self._saved_position is not None and self._launch.resumed and not self._saved_position.epoch_batches
+
+    @property
+    def resumes_within_an_epoch(self) -> bool:
+        return self._saved_position is not None and self._launch.resumed and self._saved_position.epoch_batches > 0
 
     def _mend_epoch_count(self) -> None:
         if self._saved_position is not None and self._launch.resumed:
@@ -340,6 +346,7 @@ class Fit:
             ahead_at = internals.batches_in_epoch(trainer)
         loop = SavedPosition(position.batches, position.epoch_batches, position.validated_at, ahead_at)._asdict()
         loop |= self.run_length.save()
+        loop |= self._frozen.save()
         loop |= self.choice.save(rule.claim)
         loop |= late_groups.save(trainer, self._launch.counts, self._earlier_late)
         return rule.save(position, loop, on_all_ranks)

@@ -11,11 +11,13 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.core.saving import save_hparams_to_yaml
 from lightning.pytorch.loggers import TensorBoardLogger
 
+from lightning_lr.schedules.secrets import hide_in_path
 from lightning_lr.schedules.value import Value, plain, shown
-from lightning_lr.trainer.adapters import other_callbacks
+from lightning_lr.trainer.adapters import internals, other_callbacks
 from lightning_lr.trainer.adapters.patch import Patch
 from lightning_lr.trainer.fit.active_rule import ActiveRule
 from lightning_lr.trainer.reporter import say
+from lightning_lr.trainer.rule import Rule
 
 
 class PlanInTensorBoard:
@@ -47,6 +49,14 @@ class PlanInTensorBoard:
     def close(self) -> None:
         self.release({})
         self._patch.undo()
+
+
+def hide_urls(trainer: Trainer, rule: Rule) -> None:
+    """Hide the secrets of the rule's URLs where the module has saved them as plain text, as a config gives them."""
+    paths = rule.scale_file, rule.cooldown and rule.cooldown.trigger_file
+    hidden = {path: hide_in_path(path) for path in paths if isinstance(path, str) and hide_in_path(path) != path}
+    for source in (trainer.lightning_module, getattr(trainer, "datamodule", None)) if hidden else ():
+        internals.change_logged_hyperparameters(source, lambda text: hidden.get(text, text))
 
 
 def wait_for_plans(trainer: Trainer) -> list[PlanInTensorBoard]:

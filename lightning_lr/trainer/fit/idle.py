@@ -45,6 +45,8 @@ class IdleWatch:
         if len(ends) < len(self._rules):
             if all(map(_ends_at_zero, self._rules)):
                 default_epochs.lift(self._trainer)
+            ends = [end for rule in self._rules if (end := self._earliest_end_of(rule))]
+        if len(ends) < len(self._rules):
             return None
         samples = [foresight.idle_samples(rule.controller, end) for rule, end in zip(self._rules, ends, strict=True)]
         idle = list(map(all, zip(*samples, strict=True)))
@@ -63,6 +65,13 @@ class IdleWatch:
         if limits.epoch_sizes:
             return min(limits.end, int(limits.step_at(swa.swa_start)))
         return swa.swa_start if limits.unit == "epoch" else None
+
+    def _earliest_end_of(self, rule: ActiveRule) -> float | None:
+        """Return the Trainer's minimum in the unit of a run that has no known end, if it can be told in that."""
+        limits = rule.limits()
+        if limits.unit == "epoch":
+            return self._trainer.min_epochs
+        return other_callbacks.fewest_steps(self._trainer, limits) if limits.unit == "step" else None
 
     def end_if_idle_for_good(self) -> None:
         """End a run whose rate has reached 0 for good, unless it is known to end soon anyway."""

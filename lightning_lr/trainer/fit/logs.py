@@ -112,7 +112,7 @@ class RateLog:
         if not values:
             yield
             return
-        self._files.update(theirs)
+        self._files.update("".join(key.partition("/")[:2]) for key in theirs)
         self._logged_at = internals.logged_step(trainer)
         values["epoch"] = trainer.current_epoch
         carriers: list[Any] = [_Carrier(logger, self._keyed_for(logger, values)) for logger in loggers]

@@ -99,9 +99,7 @@ class RunLength:
 
     def _max_steps_may_end_the_run(self) -> bool:
         trainer = self._trainer
-        most_steps = (
-            (self._epoch_limit() or math.inf) * (self.experience.declared or math.inf) * len(trainer.optimizers)
-        )
+        most_steps = (self.epoch_limit() or math.inf) * (self.experience.declared or math.inf) * len(trainer.optimizers)
         return 0 <= trainer.max_steps < most_steps and not other_callbacks.is_dev_run(trainer)
 
     def __str__(self) -> str:
@@ -151,11 +149,11 @@ class RunLength:
             sizes = _joined(resumed, epoch + 1, sizes)
         if total_steps is not None:
             return Run.limited(total_steps, None, sizes, interval)
-        return Run.limited(self._step_limit(), self._epoch_limit(), sizes, interval)
+        return Run.limited(self._step_limit(), self.epoch_limit(), sizes, interval)
 
     def ends_by_epochs(self, run: Run) -> bool:
         """Say whether it is `max_epochs` that gives this run its length."""
-        epochs = self._epoch_limit()
+        epochs = self.epoch_limit()
         return epochs is not None and bool(run.epoch_sizes) and run.total_steps == run.step_at(epochs)
 
     @property
@@ -163,7 +161,7 @@ class RunLength:
         """Whether the run counts the epochs of a stream, which may run dry at any batch."""
         loaders = CombinedLoader(self._trainer.train_dataloader).flattened
         streams = [each for each in loaders if isinstance(getattr(each, "dataset", each), IterableDataset | Iterator)]
-        return bool(streams) and self._epoch_limit() is not None
+        return bool(streams) and self.epoch_limit() is not None
 
     def real_past(self, run: Run, progress: Progress) -> EpochSizes:
         """Return the run's epoch sizes, with the real size of the epoch that has just ended."""
@@ -182,7 +180,8 @@ class RunLength:
             return limit
         return math.ceil(limit / updates - 1e-9) if updates else None
 
-    def _epoch_limit(self) -> int | None:
+    def epoch_limit(self) -> int | None:
+        """Return the `max_epochs` that the user gave."""
         swa = other_callbacks.find_swa(self._trainer)
         limit = self._trainer.max_epochs if swa is None else internals.epochs_before_swa_added_one(swa)
         if default_epochs.is_default(self._trainer, limit) and not self._spans_default_epochs:

@@ -49,7 +49,8 @@ def check_early_stopping(trainer: Trainer, plateau: Plateau, cools: bool, *, is_
         margin = abs(stopper.min_delta) if plateau.threshold_mode == "abs" else 0
         as_strict = plateau.threshold <= max(margin, _NEGLIGIBLE_THRESHOLD)
         as_often = trainer.val_check_interval == 1.0 or not internals.stops_at_epoch_ends(stopper)
-        same_goal = stopper.monitor == plateau.monitor and plateau.mode in (None, stopper.mode)
+        same_metric = str(stopper.monitor).removesuffix("_epoch") == plateau.monitor.removesuffix("_epoch")
+        same_goal = same_metric and plateau.mode in (None, stopper.mode)
         if same_goal and as_strict and as_often and stopper.patience < needed:
             message = (
                 f"EarlyStopping(patience={stopper.patience}) ends the run before Plateau(patience={plateau.patience}) "

@@ -1,7 +1,7 @@
 """Keeps a cooldown branch from removing or replacing the files of the run that it branches off."""
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 
 from lightning_lr.trainer.adapters import checkpoint_files, other_callbacks, probe
 
@@ -18,3 +18,5 @@ def spare_the_trunk(trainer: Trainer, *, starts_here: bool) -> None:
         name = saver.filename or "{epoch}-{step}"
         if getattr(saver, "save_on_exception", False) and not name.startswith(_PREFIX):
             saver.filename = _PREFIX + name  # After an exception, Lightning counts no versions.
+    for rescuer in other_callbacks.find_all(trainer, OnExceptionCheckpoint):
+        rescuer.filename = _PREFIX + rescuer.filename.removeprefix(_PREFIX)

@@ -39,6 +39,7 @@ class CooldownTrigger:
             first_seen = None if seen is None else (seen.of_type(0, str), seen.of_type(1, str))
             self._file = TriggerFile(trainer, cooldown.trigger_file, first_seen)
             if self._file.was_touched_before_the_job:
+                say("The trigger file has been touched since this checkpoint. To train on instead, remove that file.")
                 self.ask()
 
     def ask(self) -> None:

@@ -1,5 +1,6 @@
 """Looks at a file through which a user steers a running job. It may be a local path or a URL."""
 
+import hashlib
 from typing import NamedTuple
 
 from fsspec.core import url_to_fs
@@ -22,8 +23,8 @@ class Sighting(NamedTuple):
 
     @property
     def version(self) -> str:
-        """What a checkpoint remembers of the file."""
-        return f"{self.stamp} {self.content.decode('utf-8-sig', 'replace')}"
+        """What a checkpoint remembers of the file. A mistaken path must not put another file's text there."""
+        return hashlib.sha256(f"{self.stamp} {self.content.decode('utf-8-sig', 'replace')}".encode()).hexdigest()
 
 
 class SteeringFile:

@@ -9,6 +9,7 @@ from lightning_lr.control.fields import Fields
 from lightning_lr.trainer.reporter import announce
 from lightning_lr.trainer.requests.rank_request import RankRequest
 from lightning_lr.trainer.requests.scale_file import ScaleFile
+from lightning_lr.upgrades import states
 
 
 class Steering:
@@ -18,7 +19,7 @@ class Steering:
         self._trainer = trainer
         self._controller = controller
         step = controller.progress.step
-        seen = loop.optional("scale_file_seen", loop.of_type, str)
+        seen = states.scale_file_version(loop)
         self._file = None if path is None else ScaleFile(trainer, path, seen, step == 0)
         wish = loop.optional("scale_requested", loop.section)
         self._request = RankRequest(trainer, step, None if wish is None else (wish.positive(0), wish.count(1)))
@@ -26,7 +27,7 @@ class Steering:
     def save(self, batches: int, on_all_ranks: bool) -> dict[str, Any]:
         return {
             "scale_requested": self._request.waiting(batches, on_all_ranks),
-            "scale_file_seen": None if self._file is None else self._file.seen,
+            "scale_file_version": None if self._file is None else self._file.seen,
         }
 
     def ask_for(self, factor: float, over: int) -> None:

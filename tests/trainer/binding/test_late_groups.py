@@ -1,14 +1,17 @@
 """Groups that join because a layer is unfrozen."""
 
+from functools import partial
+
 import pytest
 import torch
 from lightning.pytorch import LightningModule
-from lightning.pytorch.callbacks import BaseFinetuning
+from lightning.pytorch.callbacks import BaseFinetuning, ModelCheckpoint
 from lightning.pytorch.plugins.precision import MixedPrecision
 from torch import nn
+from torch.optim.lr_scheduler import LambdaLR, OneCycleLR
 
 from lightning_lr import Constant, Linear, Plateau, ScheduleCallback, param_groups
-from tests.harness import SGD, close, every_step, fit, used
+from tests.harness import SGD, at_step, close, every_step, fit, used
 
 
 class Parts(LightningModule):
@@ -122,3 +125,44 @@ def test_a_misspelt_group_beside_an_unowned_one_is_refused(typed):
         fit(ScheduleCallback(groups=typed), model=Parts(), max_steps=1)
     with pytest.warns(UserWarning, match="never appeared"):
         fit(ScheduleCallback(groups=typed), ScheduleCallback(groups="head"), model=Parts(), max_steps=1)
+
+
+class Replaced(Grouped):
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        return [optimizer], [LambdaLR(optimizer, lambda step: 0.01)]
+
+
+@pytest.mark.parametrize(("model", "options"), [(Replaced, {"replace_scheduler": True}), (Grouped, {"peak": 0.01})])
+def test_an_unfrozen_layer_keeps_its_ratio_whatever_set_the_peak(model, options):
+    (optimizer,) = fit(ScheduleCallback(**options), model=model("epoch"), max_epochs=2).optimizers
+    assert [used(optimizer, group)[-1] for group in (0, 2)] == close([0.01, 0.005])
+
+
+def test_also_under_absolute_rates():
+    rule = ScheduleCallback(partial(OneCycleLR, max_lr=0.01, total_steps=8))
+    (optimizer,) = fit(rule, model=Grouped("epoch"), max_epochs=2).optimizers
+    assert used(optimizer, 2) == close([rate / 2 for rate in used(optimizer)[4:]])
+
+
+def test_the_default_rate_of_a_late_group_follows_the_dropped_scheduler():
+    class Model(Parts):
+        def configure_optimizers(self):
+            optimizer = super().configure_optimizers()
+            return [optimizer], [LambdaLR(optimizer, lambda step: 0.01)]
+
+    model = Model()
+    adding = at_step(1, lambda trainer: trainer.optimizers[0].add_param_group({"params": model.body.parameters()}))
+    (optimizer,) = fit(ScheduleCallback(replace_scheduler=True), adding, model=model, max_steps=2).optimizers
+    assert used(optimizer, 1) == close([0.01])
+
+
+def test_a_layer_that_was_unfrozen_just_before_the_checkpoint_joins():
+    def run(**options):
+        model = Grouped(None)
+        thawing = at_step(4, lambda _: model.body.requires_grad_(True), "on_train_epoch_end")
+        saver = ModelCheckpoint("epochs", "{epoch}", save_top_k=-1, save_on_train_epoch_end=True)
+        (optimizer,) = fit(ScheduleCallback(), thawing, saver, model=model, max_epochs=2, **options).optimizers
+        return used(optimizer, 2)
+
+    assert run() == run(ckpt="epochs/epoch=0.ckpt") == [0.5] * 4

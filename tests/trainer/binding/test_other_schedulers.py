@@ -173,6 +173,16 @@ def test_the_dropped_scheduler_given_again_keeps_its_rates(schedule):
     assert rates(replacing(schedule), model=model, max_steps=4) == close(list(map(noam, range(4))))
 
 
+def test_another_scheduler_with_a_scale_of_its_own_keeps_its_rates():
+    model, other = Stock(each_step(partial(LambdaLR, lr_lambda=noam))), lambda step: noam(step) * 3
+    assert rates(replacing(partial(LambdaLR, lr_lambda=other)), model=model, max_steps=2) == close([other(0), other(1)])
+
+
+def test_a_dropped_swalr_takes_nothing_over():
+    model = Stock(each_step(partial(torch.optim.swa_utils.SWALR, swa_lr=0.1)))
+    assert rates(ScheduleCallback(Linear(), replace_scheduler=True), model=model, max_steps=4) == [1, 0.75, 0.5, 0.25]
+
+
 class NeedsAMetric(ReduceLROnPlateau):
     def step(self, metrics, epoch=None):
         super().step(metrics)
@@ -184,6 +194,7 @@ class NeedsAMetric(ReduceLROnPlateau):
         lambda model: partial(LambdaLR, lr_lambda=lambda _: noam(model.global_step)),
         lambda model: partial(LambdaLR, lr_lambda=lambda step: step / 1e9),
         lambda model: NeedsAMetric,
+        lambda model: partial(torch.optim.lr_scheduler.ExponentialLR, gamma=1.1),
     ],
 )
 def test_a_peak_that_cannot_be_found_is_asked_for(factory, monkeypatch):

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 from lightning_lr import Budget, Constant, Cooldown, Linear, ScheduleCallback, preview
 from lightning_lr.__main__ import main
 from lightning_lr.trainer.budget import meter
-from tests.harness import Toy, at_step, checkpoint_at, close, fit, on, rates, save_at, told, trainer_with, used
+from tests.harness import Toy, at_step, checkpoint_at, close, fit, on, rates, save_at, stop, told, trainer_with, used
 
 EIGHTHS = [1 - t / 8 for t in range(8)]
 
@@ -234,3 +234,8 @@ def test_a_timer_that_starts_again_lengthens_the_schedule(minute_steps):
 def test_a_first_step_that_takes_the_whole_warmup_is_told(minute_steps):
     with pytest.warns(UserWarning, match="One update took 60 seconds"):
         fit(ScheduleCallback(Linear(warmup="10%"), budget="5min"), model=minute_steps(), max_epochs=-1)
+
+
+def test_a_warmup_in_steps_is_not_read_as_seconds(said):
+    assert rates(ScheduleCallback(Linear(warmup=100), budget="60s"), at_step(2, stop), max_epochs=-1) == [0, 0.01]
+    assert "warmup of 100 steps, then linear" in " ".join(said)

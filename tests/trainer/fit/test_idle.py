@@ -123,3 +123,9 @@ def test_a_scheduler_that_would_fail_within_the_run_is_refused():
     with pytest.raises(ValueError, match="fails within the run's 15 steps"):
         fit(ScheduleCallback(partial(LambdaLR, lr_lambda=lambda step: table[step])), model=model, max_steps=15)
     assert model.global_step == 0
+
+
+@pytest.mark.parametrize("minimum", [{"min_steps": 40}, {"min_epochs": 10}])
+def test_an_open_run_whose_minimum_would_hold_it_at_0_is_refused(minimum):
+    with pytest.raises(ValueError, match="for 30 of this run's 40 steps"):
+        fit(ScheduleCallback(Linear(length=10)), max_epochs=-1, **minimum)

@@ -145,6 +145,17 @@ def test_mlflows_file_store_when_a_group_joins(monkeypatch):
     }
 
 
+def test_mlflows_file_store_beside_a_key_of_the_module(monkeypatch):
+    class Model(Toy):
+        def on_train_batch_start(self, *_):
+            self.log("lr/mine", 2.0)
+
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    logger = MLFlowLogger(save_dir=str(Path("mlruns").resolve()))
+    fit(ScheduleCallback(Linear()), model=Model(), logger=logger, log_every_n_steps=1, max_steps=2)
+    assert [point.value for point in logger.experiment.get_metric_history(logger.run_id, "lr-all")] == [1, 0.5]
+
+
 def calls_of(model, batches=10, val=None, **options):
     """Each call that a logger gets in four epochs of a linear decay, as its step and its metrics."""
     calls = []

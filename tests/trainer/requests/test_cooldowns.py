@@ -6,7 +6,7 @@ import fsspec
 import pytest
 import torch
 from lightning.pytorch import Callback
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.loggers.utilities import _scan_checkpoints
 
@@ -330,3 +330,18 @@ def test_a_trigger_file_at_a_url():
     url = f"memory://{Path.cwd().name}/now"
     touch = at_step(13, lambda trainer: fsspec.filesystem("memory").touch(url))
     assert rates(cooling(trigger_file=url), touch, max_steps=99) == [1] * 20 + FALL
+
+
+def test_a_branch_that_fails_spares_the_file_of_its_trunks_failure(trunk):
+    Path("on_exception.ckpt").write_text("the trunk's")
+    with pytest.raises(ZeroDivisionError):
+        fit(
+            cooling(when="resume"),
+            OnExceptionCheckpoint("."),
+            at_step(12, lambda _: 1 / 0),
+            max_steps=99,
+            ckpt=trunk,
+            enable_checkpointing=True,
+        )
+    assert Path("on_exception.ckpt").read_text() == "the trunk's"
+    assert Path("cooldown-on_exception.ckpt").exists()

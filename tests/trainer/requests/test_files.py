@@ -4,14 +4,18 @@ import http.server
 import itertools
 import pickle
 import threading
+import traceback
 import warnings
 from pathlib import Path
 
 import pytest
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
+from omegaconf import OmegaConf
 
 from lightning_lr import Constant, Cooldown, ScheduleCallback, ScheduleMixin, preview
 from lightning_lr.__main__ import main
+from lightning_lr.cli import ScheduleCLI
+from lightning_lr.demo import DemoModel
 from tests.harness import Toy, at_step, fit, loader, rates, told, trainer_with
 
 
@@ -97,6 +101,10 @@ def test_no_secret_of_a_url_is_logged_or_shown(served, status, said):
         warnings.simplefilter("always")
         fit(rule, max_steps=12, logger=loggers)
         fit(model=Saving(cooldown), max_steps=12, logger=[CSVLogger("logs", "csv"), TensorBoardLogger("logs", "board")])
+        for node in ({"_target_": "lightning_lr.Cooldown", "length": 2, "trigger_file": url}, cooldown.to_dict()):
+            for model in (Saving(node), Saving(OmegaConf.create(node))):
+                fit(model=model, max_steps=2, logger=[CSVLogger("logs", "csv"), TensorBoardLogger("logs", "board")])
+                assert model.hparams.cooldown == node
         shown = preview(trainer_with(rule, max_steps=12), Toy(), loader(4))
     files = [path.read_text(errors="replace") for path in Path("logs").rglob("*") if path.is_file()]
     everything = "".join([*files, *said, *told(caught), repr(rule), repr(rule.events), repr(shown)])
@@ -119,3 +127,25 @@ def test_no_error_shows_a_secret(served, status, capsys):
         with pytest.raises(ValueError, match=r"\*\*\*") as error:
             attempt()
         assert "SECRET" not in str(error.value)
+
+
+def test_no_traceback_of_preview_or_the_cli_shows_a_secret(capsys):
+    url = "memory://host/stop?token=SECRET"
+    flags = ["--trainer.max_steps=2", "--cooldown.length=2", "--cooldown.end_factor=-1"]
+    callback = f"{{class_path: lightning_lr.ScheduleCallback, init_args: {{scale_file: '{url}', peak: -1}}}}"
+    attempts = [
+        lambda: preview(trainer_with(ScheduleCallback(), max_steps=2), Toy(), loader(4), ckpt_path=url),
+        lambda: ScheduleCLI(DemoModel, args=["fit", *flags, f"--cooldown.trigger_file={url}"]),
+        lambda: ScheduleCLI(DemoModel, args=["fit", f"--trainer.callbacks+={callback}"]),
+    ]
+    for attempt in attempts:
+        with pytest.raises((FileNotFoundError, SystemExit, ValueError)) as error:
+            attempt()
+        assert "SECRET" not in "".join(traceback.format_exception(error.value)) + capsys.readouterr().err
+
+
+def test_no_text_of_the_scale_file_is_saved():
+    Path("mistaken").write_text("SECRET")
+    trainer = fit(ScheduleCallback(scale_file="mistaken"), max_steps=2)
+    trainer.save_checkpoint("saved.ckpt")
+    assert b"SECRET" not in Path("saved.ckpt").read_bytes()
