@@ -67,7 +67,8 @@ class ScheduleFlags(_Base):  # type: ignore[misc, valid-type]
 
     def add_core_arguments_to_parser(self, parser: Any) -> None:
         # The parser keeps the class that it is given, and ddp_spawn pickles the parser.
-        with_preview, self.trainer_class = self.trainer_class, self._real_trainer_class
+        with_preview = self.trainer_class
+        self.trainer_class = self._real_trainer_class
         super().add_core_arguments_to_parser(parser)
         self.trainer_class = with_preview
         flags.add_flags(parser)

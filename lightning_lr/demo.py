@@ -27,7 +27,8 @@ class DemoModel(LightningModule):
 
     def __init__(self, lr: float = 0.01, batches: int = 8) -> None:
         super().__init__()
-        self.lr, self.batches = lr, batches
+        self.lr = lr
+        self.batches = batches
         self.blocks = nn.Sequential(*(nn.Sequential(nn.Linear(4, 4), nn.Tanh()) for _ in range(2)))
         self.head = nn.Linear(4, 1)
 

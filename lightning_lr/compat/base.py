@@ -73,7 +73,9 @@ class DropIn(ScheduledLR):
             vars(self).pop(name, None)  # A subclass may have stored it already.
         if isinstance(optimizer, Probe):
             return
-        schedule, plateau, groups = translation.schedule, translation.plateau, translation.groups
+        schedule = translation.schedule
+        plateau = translation.plateau
+        groups = translation.groups
         super().__init__(optimizer, schedule, plateau=plateau, groups=groups, on_change="keep")
         if last_epoch != -1:
             ScheduledLR.step(self, checks.whole_number("last_epoch", last_epoch) + 1)
@@ -101,7 +103,8 @@ class DropIn(ScheduledLR):
         translation = self._translate(**merged)
         if normalize_selection(translation.groups) != normalize_selection(self._translation.groups):
             raise AttributeError("The scheduled groups cannot be changed: build a new scheduler.")
-        self._translation, self._settings = translation, merged
+        self._translation = translation
+        self._settings = merged
         if "_engine" in vars(self):
             self._plan = replace(self._plan, schedule=translation.schedule, plateau=translation.plateau)
             self._engine.controller.set_plan(self._plan)

@@ -27,14 +27,16 @@ class _FractionalWarmup(Schedule):
     """A schedule whose warmup ends between two ticks, which a native length cannot."""
 
     def __init__(self, schedule: Schedule, ticks: float) -> None:
-        self.schedule, self.ticks = as_schedule(schedule), checks.number("ticks", ticks)
+        self.schedule = as_schedule(schedule)
+        self.ticks = checks.number("ticks", ticks)
 
     def _body(self, span: Span, warmup: float) -> Curve:
         return self.schedule._curve(replace(span, warmup=self.ticks))
 
 
 def _warmed_up(build: Callable[..., Schedule], epochs: float, factor: float, method: str = "linear") -> Translation:
-    length, start = checks.number("warmup_epochs", epochs), checks.number("warmup_factor", factor)
+    length = checks.number("warmup_epochs", epochs)
+    start = checks.number("warmup_factor", factor)
     shape = checks.choice("warmup_method", method, WarmupMethod)
     schedule = build(warmup=math.ceil(length), start_factor=start, warmup_shape=shape) if length else build()
     schedule = schedule if length.is_integer() else _FractionalWarmup(schedule, length)
@@ -194,7 +196,8 @@ class WarmupCosineAnnealingLR(DropIn):
         warmup_method: str,
     ) -> Translation:
         delay = max(checks.whole_number("delay_iters", delay_iters), checks.number("warmup_epochs", warmup_epochs))
-        length, end = checks.whole_number("max_iters", max_iters), checks.number("eta_min_lr", eta_min_lr)
+        length = checks.whole_number("max_iters", max_iters)
+        end = checks.number("eta_min_lr", eta_min_lr)
         if length < delay:  # There is no time left for the cosine.
             length = math.floor(delay) + 1
         build: Callable[..., Schedule] = partial(Cosine, length=length, end_value=end)

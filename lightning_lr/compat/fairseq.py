@@ -158,10 +158,13 @@ class ReduceLROnPlateauLRSchedule(DropIn):
         """fairseq's own state has no record of cuts: they are in the rate that the optimizer has loaded."""
         best = float(state_dict["best"])
         engine = self._caught_up()
-        controller, baseline = engine.controller, engine.controller.baseline
+        controller = engine.controller
+        baseline = engine.controller.baseline
         mode = "max" if self.cfg.maximize_best_checkpoint_metric else "min"
         controller.set_readings(replace(controller.readings, best=best if math.isfinite(best) else None, mode=mode))
-        loaded, written, full = engine.binding.read()[0], self.get_lr()[0], baseline.at(baseline.curve.warmup)[0]
+        loaded = engine.binding.read()[0]
+        written = self.get_lr()[0]
+        full = baseline.at(baseline.curve.warmup)[0]
         if math.isfinite(best) and loaded != written and 0 < loaded < full:
             controller.adjust(PlateauCuts(loaded / full))
             self.last_epoch = max(self.last_epoch, int(baseline.curve.warmup))

@@ -67,7 +67,9 @@ class LearningRateDecay:
     _interval: ClassVar[str] = "step"
 
     def __init__(self, begin: int = 0, step: int = 1, dtype: str = "float32") -> None:
-        self.step_num, self.step_size, self.dtype = begin, step, dtype
+        self.step_num = begin
+        self.step_size = step
+        self.dtype = dtype
 
     def step(self) -> Any:
         """The rate at `self.step_num`. Write this in your subclass."""

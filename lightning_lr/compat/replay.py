@@ -72,7 +72,9 @@ class _Replay:
     """One scheduler on one stand-in. It moves forward, and starts again to go back."""
 
     def __init__(self, factory: Factory, groups: Snapshot, interval: str) -> None:
-        self._factory, self.groups, self._interval = factory, groups, interval
+        self._factory = factory
+        self.groups = groups
+        self._interval = interval
         self._kept: dict[int, Snapshot] = {}
         self._tick = math.inf
         self._advance: Callable[[int], object] = int
@@ -105,7 +107,8 @@ class _Replay:
         if tick not in self._kept:
             if tick < self._tick:
                 self._start()
-            reached, self._tick = int(self._tick), math.inf  # After an error it must start again.
+            reached = int(self._tick)
+            self._tick = math.inf  # After an error it must start again.
             for next_tick in range(reached + 1, tick + 1):
                 if next_tick == tick:  # A resume asks for the one before, too.
                     self._keep(tick - 1, [dict(group) for group in self._optimizer.param_groups])
@@ -132,7 +135,8 @@ class _Replayed(Curve):
     sets_other_keys = True
 
     def __init__(self, replays: Callable[[], list[_Replay]], name: str) -> None:
-        self._replays, self._name = functools.cache(replays), name
+        self._replays = functools.cache(replays)
+        self._name = name
 
     @property
     def length(self) -> float | None:  # type: ignore[override]

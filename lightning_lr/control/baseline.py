@@ -120,7 +120,8 @@ class Baseline:
         return self._latest_rise[1]
 
     def _find_end_of_rise(self, epoch: int) -> float:
-        start, end = self.origin, self.curve.warmup
+        start = self.origin
+        end = self.curve.warmup
         if epoch >= end:  # Later parts and cycles have warmups of their own.
             begun = list(takewhile(lambda phase: phase.start <= epoch, self.curve.phases()))
             if not begun or "warmup" not in begun[-1].name:

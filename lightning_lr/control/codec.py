@@ -37,8 +37,12 @@ VERSION = 2
 
 
 def encode(saved: SavedRule) -> dict[str, Any]:
-    state, run, progress = saved.state, saved.run, saved.state.progress
-    readings, history, smoothing = state.readings, state.history, state.adjustments.get(Smoothing)
+    state = saved.state
+    run = saved.run
+    progress = saved.state.progress
+    readings = state.readings
+    history = state.history
+    smoothing = state.adjustments.get(Smoothing)
     cuts = state.adjustments.get(PlateauCuts) or PlateauCuts()
     return {
         "version": VERSION,
@@ -80,10 +84,15 @@ def encode(saved: SavedRule) -> dict[str, Any]:
 
 
 def _encode_version_2(saved: SavedRule) -> dict[str, Any]:
-    state, run, progress = saved.state, saved.run, saved.state.progress
+    state = saved.state
+    run = saved.run
+    progress = saved.state.progress
     get = state.adjustments.get
-    restart, smoothing, cooling = get(Restart), get(Smoothing), get(Cooling)
-    scale, recovery = get(ManualScale), get(Recovery)
+    restart = get(Restart)
+    smoothing = get(Smoothing)
+    cooling = get(Cooling)
+    scale = get(ManualScale)
+    recovery = get(Recovery)
     entries = {
         "plateau_window": list(state.readings.recent) or None,
         "plateau_cuts": state.readings.num_cuts or None,
@@ -118,7 +127,8 @@ def encode_cooling(cooling: Cooling | None) -> dict[str, Any] | None:
 
 
 def _encode_groups(saved: SavedRule) -> list[dict[str, Any]]:
-    smoothing, cooling = saved.state.adjustments.get(Smoothing), saved.cooling
+    smoothing = saved.state.adjustments.get(Smoothing)
+    cooling = saved.cooling
     warmups = saved.state.adjustments.get(GroupWarmups) or GroupWarmups({})
     shares = warmups.shares(saved.tick)
     return [
@@ -157,10 +167,12 @@ def _read_rule(saved: Fields, intervals: tuple[str, ...]) -> SavedRule:
     run = _read_run(saved.section("run"), intervals)
     progress = Progress(saved.ticks("step"), saved.count("epoch"), saved.ticks("epoch_start"))
     if run.interval in BUDGET_UNITS.values():
-        run, progress.consumed = replace(run, budget=saved.ticks("budget")), saved.ticks("consumed")
+        run = replace(run, budget=saved.ticks("budget"))
+        progress.consumed = saved.ticks("consumed")
     if "stretch" in saved:
         run = replace(run, stretch=_read_stretch(saved.section("stretch"), run))
-    plateau, history = saved.section("plateau_progress"), _read_history(saved.section("history"))
+    plateau = saved.section("plateau_progress")
+    history = _read_history(saved.section("history"))
     state = State(
         hyperparameter=saved.of_type("hyperparameter", str),
         groups=[
@@ -203,7 +215,8 @@ def _read_rule(saved: Fields, intervals: tuple[str, ...]) -> SavedRule:
 
 
 def _read_adjustments(saved: Fields, groups: dict[Place, Fields], progress: Progress) -> Iterator[Adjustment]:
-    smooth_from, cool_from = _column(groups, "smooth_from"), _column(groups, "cool_from")
+    smooth_from = _column(groups, "smooth_from")
+    cool_from = _column(groups, "cool_from")
     if "restart" in saved:
         restart = saved.section("restart")
         origin = Progress(restart.ticks("step"), restart.count("epoch"), consumed=restart.ticks("consumed"))
@@ -264,7 +277,8 @@ def _read_run(run: Fields, intervals: tuple[str, ...]) -> Run:
 
 
 def _read_cooling(saved: Fields, start_values: dict[Place, float]) -> Cooling:
-    cooling, on_budget = saved.section("cooling"), "cooling_from_consumed" in saved
+    cooling = saved.section("cooling")
+    on_budget = "cooling_from_consumed" in saved
     return Cooling(
         step=cooling.count("step"),
         length=cooling.ticks("length"),

@@ -101,14 +101,17 @@ class Controller:
     def ignores_readings(self, progress: Progress | None = None) -> bool:
         """Say whether a reading would not count: in a cooldown, after the last stall, or until the warmup has ended."""
         progress = progress or self.progress
-        tick, warmup = progress.tick(self.baseline.interval), self.baseline.curve.warmup
+        tick = progress.tick(self.baseline.interval)
+        warmup = self.baseline.curve.warmup
         if self.cooling is not None or self._state.readings.exhausted or tick < warmup:
             return True
         return 0 < warmup == tick and (self.baseline.interval != "epoch" or progress.between_epochs)
 
     def saved(self, progress: Progress) -> SavedRule:
         """Return a copy of the rule at a progress, which may be one batch ahead of the controller's own."""
-        plan, curve, places = self.plan, self.baseline.curve, self.baseline.places
+        plan = self.plan
+        curve = self.baseline.curve
+        places = self.baseline.places
         values = curve_values = dict.fromkeys(places, 0.0)
         try:
             values = dict(zip(places, self.values(progress), strict=True))
@@ -130,7 +133,8 @@ class Controller:
 
     def record_use(self, value: float) -> None:
         """Note the value that the first group uses now, for the picture of the run's past."""
-        history, progress = self._state.history, self._state.progress
+        history = self._state.history
+        progress = self._state.progress
         if progress.step >= history.next_sample:
             history.sample(progress.step, progress.step if self.plan.run.budget is None else progress.consumed, value)
 
@@ -226,7 +230,9 @@ class Controller:
 
     def _cut(self, plateau: Plateau, metric: float, num_bad_readings: int) -> Event | None:
         """Reduce the rate. Return None if every group is already at its floor."""
-        progress, peaks, cuts = self.progress, self.baseline.peaks, self.adjustment(PlateauCuts) or PlateauCuts()
+        progress = self.progress
+        peaks = self.baseline.peaks
+        cuts = self.adjustment(PlateauCuts) or PlateauCuts()
         scales = cuts.scale, cuts.scale * plateau.factor
         if all(map(math.isclose, *(plateau._reduced(peaks, scale, peaks) for scale in scales))) and peaks:
             return None
@@ -261,7 +267,8 @@ class Controller:
 
     def undo_cuts(self, factor: float, **details: Any) -> Event:
         """Raise the values again by a factor that rewinds had lowered them by. The rewinds still count."""
-        earlier, before = self.adjustment(Recovery) or Recovery(), first_value(self.values())
+        earlier = self.adjustment(Recovery) or Recovery()
+        before = first_value(self.values())
         self.adjust(replace(earlier, scale=min(earlier.scale / factor, 1.0)))
         return self.record("cuts_undone", **details, before=before, after=first_value(self.values()))
 

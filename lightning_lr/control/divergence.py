@@ -80,7 +80,8 @@ class DivergenceDetector:
     def forget(self) -> None:
         """Drop the recent past. The run has changed on purpose, so that is no guide."""
         self.norms = {number: Norms(highest_level=each.highest_level) for number, each in self.norms.items()}
-        self.window, self.best = [], None
+        self.window = []
+        self.best = None
 
     @property
     def first_loss(self) -> float | None:
@@ -101,7 +102,9 @@ class DivergenceDetector:
 
     def has_risen(self, share: float = 1.0) -> bool:
         """Say whether the loss stands above its best by that share of both a third of the progress so far and 10%."""
-        level, best, first = self.level, self.best, self.first_loss
+        level = self.level
+        best = self.best
+        first = self.first_loss
         if level is None or best is None or first is None:
             return False
         return level - best > share * max((first - best) / 3, 0.1 * abs(best)) or is_far_above(level, first)
@@ -126,7 +129,8 @@ class DivergenceDetector:
     def clear(self) -> None:
         """Note that the weights were not at fault for a rise. After a few such checks, its level is the new normal."""
         level = self.level or 0.0
-        self.cleared, self.steps_since_check = self.cleared + 1, 0
+        self.cleared = self.cleared + 1
+        self.steps_since_check = 0
         self.highest_cleared = level if self.highest_cleared is None else max(level, self.highest_cleared)
         if self.cleared % _CLEARED_TO_ACCEPT == 0:
             self.best = level
@@ -148,8 +152,11 @@ class DivergenceDetector:
     def rewind(self, best: float | None, highest_norms: dict[int, float]) -> None:
         """Go back to the levels that the run had at a snapshot."""
         self.norms = {number: Norms(highest_level=level) for number, level in highest_norms.items()}
-        self.window, self.best, self.skips_in_a_row = [], best, 0
-        self.cleared, self.highest_cleared = 0, None
+        self.window = []
+        self.best = best
+        self.skips_in_a_row = 0
+        self.cleared = 0
+        self.highest_cleared = None
 
     def to_dict(self) -> dict[str, Any]:
         norms = [[key, list(each.recent), list(each.applied), each.highest_level] for key, each in self.norms.items()]
@@ -169,7 +176,8 @@ class DivergenceDetector:
             detector.norms[each.count(0)] = Norms(each.numbers(1), each.numbers(2), each.number(3))
         for name in ("best", "highest_cleared"):
             setattr(detector, name, saved.number(name, -math.inf) if saved.is_set(name) else None)
-        detector.cleared, detector.steps_since_check = saved.count("cleared"), saved.count("steps_since_check")
+        detector.cleared = saved.count("cleared")
+        detector.steps_since_check = saved.count("steps_since_check")
         detector.rises = [Rise(*(each.number(i, -math.inf) for i in range(4))) for each in saved.sections("rises")]
         detector.trusts_loss = saved.of_type("trusts_loss", bool)
         return detector

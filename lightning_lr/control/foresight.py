@@ -33,7 +33,8 @@ def values_at(controller: Controller, position: float) -> list[float] | None:
 
 def is_idle_at(controller: Controller, position: float) -> bool:
     """Say whether every group's rate is 0 there, or the scheduler is past the last step that it was made for."""
-    plan, length = controller.plan, controller.baseline.curve.length
+    plan = controller.plan
+    length = controller.baseline.curve.length
     if plan.schedule._is_replayed and length is not None and position >= plan.run.position(length):
         return True
     values = values_at(controller, position)
@@ -65,7 +66,8 @@ def judge_idle(controller: Controller, end: float, idle: list[bool], *, goes_on:
 
     `goes_on` says that the run is resumed with the length that it had, so that its past counts too.
     """
-    plan, run = controller.plan, controller.plan.run
+    plan = controller.plan
+    run = controller.plan.run
     left = end - controller.progress.tick(run.unit)
     amount = left * sum(idle) / SAMPLES
     if amount <= 0 or (run.unit == "step" and round(amount) <= 1):

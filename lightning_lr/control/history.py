@@ -30,7 +30,8 @@ class History:
     def sample(self, step: float, position: float, value: float) -> None:
         self.samples.append((position, value))
         if len(self.samples) > _MAX_SAMPLES:
-            self.samples, self.stride = self.samples[::2], self.stride * 2
+            self.samples = self.samples[::2]
+            self.stride *= 2
         self.next_sample = step + self.stride
 
 

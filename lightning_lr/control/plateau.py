@@ -134,7 +134,8 @@ class Plateau(Value):
         num_bad_readings = readings.num_bad_readings
         if num_bad_readings <= self.patience:
             return 0
-        readings.num_bad_readings, readings.cooldown_counter = 0, self.cooldown
+        readings.num_bad_readings = 0
+        readings.cooldown_counter = self.cooldown
         return num_bad_readings
 
     @property

@@ -17,7 +17,9 @@ _PHASES_SEARCHED = 100
 
 def replan(controller: Controller, run: Run) -> Event | None:
     """Make the curve end with `run`, without a rise on that account. Return an event if the curve has moved."""
-    old, tick, earlier = controller.baseline, controller.tick, controller.adjustment(Smoothing)
+    old = controller.baseline
+    tick = controller.tick
+    earlier = controller.adjustment(Smoothing)
     plan = replace(old.plan, run=run)
     smoothing = earlier is not None and tick < (earlier.end(old) or 0)
     changes = run_changes(plan, old.plan.run, tick, smoothing)

@@ -14,7 +14,9 @@ def kept_in_epochs(plan: Plan, saved: SavedRule, *, ends_by_epochs: bool) -> Pla
 
     `ends_by_epochs` says that the run's length comes from a number of epochs, and not from one of steps.
     """
-    old, new, step = saved.run, plan.run, saved.state.progress.step
+    old = saved.run
+    new = plan.run
+    step = saved.state.progress.step
     if not (new.interval == old.interval == "step" and new.epoch_sizes and old.epoch_sizes and step):
         return plan
     if not (ends_by_epochs if plan.needs_total else plan.needs_epoch_sizes):

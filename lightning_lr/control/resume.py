@@ -81,7 +81,9 @@ def restarted(state: State, plan: Plan, start_values: dict[Place, float]) -> Sta
 def _warmup_to_keep(plan: Plan, saved: SavedRule) -> float | None:
     if not saved.state.warmed_up:
         return None
-    old, new, ticks = saved.run, plan.run, saved.warmup
+    old = saved.run
+    new = plan.run
+    ticks = saved.warmup
     if saved.state.origin.step and old.interval == new.interval:
         return ticks - saved.state.origin.tick(old.interval)
     if old.interval != new.interval:
@@ -101,7 +103,8 @@ def _same_peak(group: Group, old: Group) -> bool:
 
 
 def _curve_changes(plan: Plan, saved: SavedRule) -> list[str]:
-    changes, form = [], plan.schedule.to_dict()
+    changes = []
+    form = plan.schedule.to_dict()
     if form != saved.schedule:
         changes.append(f"the schedule was {describe_form(saved.schedule)} and is {describe_form(form)}")
     if plan.run.interval != saved.run.interval:
@@ -193,15 +196,18 @@ def monitor_of(plateau: dict[str, Any] | None) -> object:
 
 
 def _smoothing(controller: Controller, saved: SavedRule) -> Smoothing | None:
-    baseline, tick = controller.baseline, controller.tick
+    baseline = controller.baseline
+    tick = controller.tick
     pairs = zip(baseline.places, controller.values(), strict=True)
     no_jump = all(math.isclose(saved.values.get(place, value), value, rel_tol=1e-12) for place, value in pairs)
     if no_jump and (not _has_decayed(saved) or baseline.curve.length == saved.length):
         return None
-    values, cuts = saved.curve_values, saved.state.adjustments.get(PlateauCuts)
+    values = saved.curve_values
+    cuts = saved.state.adjustments.get(PlateauCuts)
     if cuts and saved.plateau and controller.plan.plateau is None:  # The start values take the dropped cuts over.
         peaks = {group.place: group.peak for group in saved.state.groups}
-        uncut, scale = [values.get(place, 0.0) for place in peaks], cuts.scale_at(controller.progress)
+        uncut = [values.get(place, 0.0) for place in peaks]
+        scale = cuts.scale_at(controller.progress)
         cut = Plateau.from_dict(saved.plateau)._reduced(uncut, scale, list(peaks.values()))
         values = values | {place: value for place, value in zip(peaks, cut, strict=True) if place in values}
     smoothing = Smoothing(tick, values)
@@ -221,8 +227,10 @@ def _has_decayed(saved: SavedRule) -> bool:
 
 
 def _outlook(controller: Controller, launched: Run, on_change: str) -> str:
-    end, unit = controller.baseline.curve.length, controller.baseline.interval
-    restart, warmup = controller.adjustment(Restart), controller.kept_warmup
+    end = controller.baseline.curve.length
+    unit = controller.baseline.interval
+    restart = controller.adjustment(Restart)
+    warmup = controller.kept_warmup
     if controller.cooling is not None:
         return " The cooldown goes on from the value in use."
     if on_change == "keep" and end is not None and (launched.total is None or end < launched.total):

@@ -103,7 +103,8 @@ class SavedRule:
 
     def add_values(self, held: dict[Place, float]) -> None:
         """Let groups that the saved rule did not own start from the values that they hold."""
-        self.values, self.curve_values = held | self.values, held | self.curve_values
+        self.values = held | self.values
+        self.curve_values = held | self.curve_values
         if (cooling := self.cooling) is not None:
             cooling = replace(cooling, start_values=held | cooling.start_values)
             self.state.adjustments = self.state.adjustments.including(cooling)

@@ -70,7 +70,8 @@ def _would_end_with(controller: Controller, steps: int, epochs: int) -> bool:
 
 def meant_for_epochs(controller: Controller, steps: int | None, epochs: int | None) -> str | None:
     """Return why a schedule that counts steps seems to be written in epochs, or None if it does not."""
-    run, findings = controller.plan.run, controller.baseline.span.findings
+    run = controller.plan.run
+    findings = controller.baseline.span.findings
     epoch_size = run.epoch_sizes[-1][1] if run.epoch_sizes else None
     if not (findings.counts or findings.runs_users_code) or not controller.groups:
         return None

@@ -46,7 +46,9 @@ class Binding:
     ) -> None:
         if only_optimizer is not None and only_optimizer >= len(optimizers):
             raise ValueError(f"optimizer={only_optimizer} does not exist: there are {len(optimizers)}, counted from 0.")
-        self.optimizers, self.hyperparameter, self.selection = list(optimizers), hyperparameter, selection
+        self.optimizers = list(optimizers)
+        self.hyperparameter = hyperparameter
+        self.selection = selection
         self.chosen = list(range(len(optimizers))) if only_optimizer is None else [only_optimizer]
         self.slots: list[Slot] = []
         self.names: list[str] = []
@@ -70,7 +72,8 @@ class Binding:
 
         Call it before anything is written or loaded.
         """
-        self.slots, self._adopted = [], [0] * len(self.optimizers)
+        self.slots = []
+        self._adopted = [0] * len(self.optimizers)
         self.adopt_new_groups()
 
     def continue_from(self, old: "Binding", last_used: list[float]) -> None:
@@ -164,7 +167,8 @@ class Binding:
 
     def groups(self) -> list[Group]:
         """Return a record of each slot, for the controller."""
-        pairs, found = zip(self.slots, self.names, strict=True), self.found_factor
+        pairs = zip(self.slots, self.names, strict=True)
+        found = self.found_factor
         scaled = ((slot, name, slot.scale * self._multiplier) for slot, name in pairs)
         return [
             Group(slot.place, name, slot.launched * by, slot.peak * (by * found), slot.settings)

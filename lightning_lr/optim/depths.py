@@ -30,7 +30,8 @@ def parameter_depths(model: nn.Module, blocks: Blocks | None) -> tuple[dict[nn.P
 
 def _outside_depth(name: str, blocks: list[str], passed: int) -> int:
     """Return the depth of a parameter outside the blocks. Its name decides if it can, and otherwise its position."""
-    path, blocks_path = name.split("."), blocks[0].split(".")
+    path = name.split(".")
+    blocks_path = blocks[0].split(".")
     shared = next((i for i, (a, b) in enumerate(zip(path, blocks_path, strict=False)) if a != b), 0)
     own = [part.lower() for part in path[shared:]]
     if any(_HEAD.search(part) for part in own):

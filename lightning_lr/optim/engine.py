@@ -40,7 +40,8 @@ class Engine:
         late: Container[Place] = (),
         given_up: Sequence[str] = (),
     ) -> None:
-        self.binding, self._new_group_warmup = binding, new_group_warmup
+        self.binding = binding
+        self._new_group_warmup = new_group_warmup
         self.change_of_plan: str | None = None
         groups = [replace(group, is_late=group.place in late) for group in binding.groups()]
         known = {group.place: group for group in saved.state.groups} if saved else {}
@@ -69,7 +70,8 @@ class Engine:
                 self.controller.start_group(group, new_group_warmup)
 
     def write(self) -> None:
-        controller, curve = self.controller, self.controller.baseline.curve
+        controller = self.controller
+        curve = self.controller.baseline.curve
         self.binding.write(controller.values())
         if curve.sets_other_keys and controller.cooling is None and self.binding.hyperparameter == "lr":
             self.binding.write_other_keys(curve.other_keys(controller.tick) if self.binding.slots else [])
@@ -85,7 +87,8 @@ class Engine:
 
     def join_new_groups(self) -> dict[Place, Event]:
         """Take on the groups that were added to the optimizers. Return the event of each."""
-        controller, known = self.controller, len(self.binding.slots)
+        controller = self.controller
+        known = len(self.binding.slots)
         self.binding.adopt_new_groups()
         new = [replace(group, is_late=True) for group in self.binding.groups()[known:]]
         self._set_groups(controller.groups + new)
@@ -99,7 +102,8 @@ class Engine:
 
     def take_found_peaks(self) -> None:
         """Take the values that a finder has left in the groups as their peaks."""
-        binding, groups = self.binding, self.controller.groups
+        binding = self.binding
+        groups = self.controller.groups
         for index, (slot, value) in enumerate(zip(binding.slots, binding.read(), strict=True)):
             if not math.isclose(value, binding.written[index], rel_tol=1e-6):
                 slot.peak = value

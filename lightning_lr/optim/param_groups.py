@@ -63,7 +63,8 @@ def param_groups(
         >>> {group["name"]: group["lr"] for group in param_groups(DemoModel(), lr=1.0, layer_decay=0.5)}
         {'head': 1.0, 'block_1': 0.5, 'block_0': 0.25}
     """
-    lr, weight_decay = checks.number("lr", lr), checks.number("weight_decay", weight_decay)
+    lr = checks.number("lr", lr)
+    weight_decay = checks.number("weight_decay", weight_decay)
     layer_decay = checks.number("layer_decay", layer_decay, above=0, at_most=1)
     exempt = _without_decay(model, [no_decay] if isinstance(no_decay, str) else list(no_decay))
     depths, top = parameter_depths(model, blocks) if layer_decay < 1 else ({}, 0)
@@ -83,7 +84,8 @@ def param_groups(
         layer = {0: "head", top: "embeddings"}.get(below_head, f"block_{top - below_head - 1}") if top else ""
         plain = "decay" if weight_decay else "all"
         name = f"{layer}_no_decay".lstrip("_") if undecayed else layer or plain
-        rate, decay = lr * layer_decay**below_head, 0.0 if undecayed else weight_decay
+        rate = lr * layer_decay**below_head
+        decay = 0.0 if undecayed else weight_decay
         own = [parameter for parameter in parameters if parameter.requires_grad or include_frozen]
         if own:
             groups.append({"name": name, "params": own, "lr": rate, "weight_decay": decay})

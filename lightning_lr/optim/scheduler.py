@@ -132,7 +132,8 @@ class ScheduledLR(KeepsCode, LRScheduler):
         Args:
             epoch: The step to move to instead, under torch's name for it.
         """
-        engine, progress = self._engine, self._progress
+        engine = self._engine
+        progress = self._progress
         if epoch is None:
             if self._counter.updates >= SEVERAL:
                 self._counter.warn()
@@ -261,7 +262,8 @@ class ScheduledLR(KeepsCode, LRScheduler):
         Raises:
             ValueError: If the state is damaged, or from a later release. Nothing has changed then.
         """
-        saved, binding = codec.decode(state_dict), self._engine.binding
+        saved = codec.decode(state_dict)
+        binding = self._engine.binding
         if saved.run.budget is not None and self._on_change == "keep":
             raise ValueError("This state follows a budget, which needs ScheduleCallback.")
         if self._cooldown is not None and self._cooldown.when == "resume":
@@ -274,7 +276,9 @@ class ScheduledLR(KeepsCode, LRScheduler):
 
     def __getstate__(self) -> dict[str, Any]:
         """Return the arguments and the saved state. A pickle holds no inner object, so those are free to change."""
-        controller, binding, run = self._caught_up().controller, self._engine.binding, self._plan.run
+        controller = self._caught_up().controller
+        binding = self._engine.binding
+        run = self._plan.run
         pickled = {
             "schedule": self._plan.schedule,
             "plateau": self._plan.plateau,
@@ -292,8 +296,10 @@ class ScheduledLR(KeepsCode, LRScheduler):
         vars(self).update(state if PICKLED in state else upgrade_scheduler(state))
         pickled = vars(self).pop(PICKLED)
         self._plan = Plan(pickled["schedule"], pickled["plateau"], Run(**pickled["run"]), self._is_drop_in)
-        self._on_change, self._cooldown = pickled["on_change"], pickled["cooldown"]
-        saved, (schedule, plateau) = codec.decode(pickled["state"]), pickled["in_use"]
+        self._on_change = pickled["on_change"]
+        self._cooldown = pickled["cooldown"]
+        saved = codec.decode(pickled["state"])
+        (schedule, plateau) = pickled["in_use"]
         binding = Binding([self.optimizer], saved.state.hyperparameter, None, pickled["groups"])
         binding.set_launched(saved.state.groups)
         # As late groups, all keep their saved peaks, and one that was added since the last step joins now.

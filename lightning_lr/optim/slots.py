@@ -62,7 +62,9 @@ class Slot:
     """Reads and writes one number of one group. It looks the group up each time, since loading a state replaces it."""
 
     def __init__(self, optimizer: Optimizer, place: Place, hyperparameter: str, earlier: "Slot | None" = None) -> None:
-        self.optimizer, self.place, self.index = optimizer, place, place[1]
+        self.optimizer = optimizer
+        self.place = place
+        self.index = place[1]
         self.group.pop(_LEFT_BEHIND, None)  # A new group gets a copy of every default.
         self.key, self.position = locate(self.group, hyperparameter)
         self.address = (place, self.key, self.position)
@@ -110,7 +112,8 @@ class Slot:
 
     def _find_peak(self, seen: Sighting | None) -> float:
         """Return the value that the user's code gave the group, whatever a scheduler or an earlier run did to it."""
-        value, initial = self.value(), self._initial_lr()
+        value = self.value()
+        initial = self._initial_lr()
         if initial is not None and (seen is None or initial != seen[1]):
             value = initial
         return seen[2] if seen is not None and value == seen[0] else value

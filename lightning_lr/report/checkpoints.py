@@ -58,7 +58,8 @@ def _local_file(path_or_url: str, downloads: str) -> Path | None:
 
 def _scheduler_states(checkpoint: Any) -> dict[str, Any]:
     """Those of `ScheduledLR`, wherever a Fabric or plain checkpoint keeps them, given the part that a callback adds."""
-    found, level = [], [checkpoint]
+    found = []
+    level = [checkpoint]
     for _ in range(_LEVELS_SEARCHED):
         found += [
             item for item in level if isinstance(item, dict) and {"version", "hyperparameter", "run"} <= item.keys()

@@ -51,7 +51,8 @@ def in_terminal(chart: Chart) -> str:
     figure.plot_size(text.width() - 1, 15)
     for line in lines:
         figure.draw(figure.signal(list(line.steps), list(line.values), marker="hd" if blocks else "*").lines())
-    first, last = min(line.steps[0] for line in lines), max(line.steps[-1] for line in lines) + 1
+    first = min(line.steps[0] for line in lines)
+    last = max(line.steps[-1] for line in lines) + 1
     top = max(max(line.values) for line in lines) or 1.0
     steps = sorted({round(first + (last - first) * quarter / 4) for quarter in range(5)})
     figure.ruler("x").lim(first, last).ticks(steps, [f"{step:,}" for step in steps])
@@ -63,7 +64,8 @@ def in_terminal(chart: Chart) -> str:
 
 
 def picture(charts: Sequence[Chart], kind: str) -> bytes:
-    matplotlib, figures = require("matplotlib", "plot"), require("matplotlib.figure", "plot")
+    matplotlib = require("matplotlib", "plot")
+    figures = require("matplotlib.figure", "plot")
     image = io.BytesIO()
     literal = {"text.parse_math": False, "text.usetex": False, "svg.fonttype": "none"}
     with matplotlib.rc_context(literal), warnings.catch_warnings():
@@ -112,7 +114,8 @@ def check_can_save(path: str | Path) -> str:
 
 
 def save(path: str | Path, charts: Callable[[], list[Chart]], rows: Callable[[], Iterable[Sequence[object]]]) -> None:
-    path, kind = Path(path).expanduser(), check_can_save(path)
+    kind = check_can_save(path)
+    path = Path(path).expanduser()
     try:
         if kind != "csv":
             path.write_bytes(picture(charts(), kind))

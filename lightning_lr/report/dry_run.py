@@ -102,7 +102,8 @@ def _plan(trainer: Trainer) -> Preview:
         raise ValueError("There is nothing to preview: neither the Trainer nor the module has a schedule.")
     fit = Coordinator.of(trainer).plan(specs[0][0])
     for rule in fit.rules:
-        controller, run = rule.controller, rule.controller.plan.run
+        controller = rule.controller
+        run = rule.controller.plan.run
         limits = rule.limits()
         if (
             limits.total is not None

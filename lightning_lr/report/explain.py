@@ -32,7 +32,9 @@ class _ExplainedRule:
         self.search = whole.search
         self.handed_to_swa = whole.handed_to_swa
         get = saved.state.adjustments.get
-        self.cuts, self.scale, self.recovery = get(PlateauCuts), get(ManualScale), get(Recovery)
+        self.cuts = get(PlateauCuts)
+        self.scale = get(ManualScale)
+        self.recovery = get(Recovery)
         self.plateau = None if saved.plateau is None else Plateau.from_dict(saved.plateau)
         self.track: Track | None = None
         self.no_future = "StochasticWeightAveraging sets the rate from here on." if self.handed_to_swa else ""
@@ -56,7 +58,8 @@ class _ExplainedRule:
         )
 
     def as_json(self) -> dict[str, Any]:
-        state, readings = self.state, self.state.readings
+        state = self.state
+        readings = self.state.readings
         plateau = self.plateau and {
             "rule": self.saved.plateau,
             "monitor": self.plateau.monitor,
@@ -93,8 +96,10 @@ class _ExplainedRule:
         }
 
     def __str__(self) -> str:
-        state, total = self.state, self.saved.run.total_steps
-        step, epoch = state.progress.step, state.progress.epoch
+        state = self.state
+        total = self.saved.run.total_steps
+        step = state.progress.step
+        epoch = state.progress.epoch
         lines = [f"{state.hyperparameter}: {describe_form(self.saved.schedule)}"]
         if self.track is not None:
             lines.append(f"Plan: {describe.summary(self.track.controller.baseline)}.")
@@ -119,7 +124,8 @@ class _ExplainedRule:
         return "\n\n".join([blocks[0], *groups, *search, blocks[1]])
 
     def _plateau_line(self) -> str:
-        readings, left = self.state.readings, self.readings_to_a_cut
+        readings = self.state.readings
+        left = self.readings_to_a_cut
         if self.plateau is None or self.saved.cooling is not None:
             return ""
         if readings.exhausted:
@@ -141,7 +147,8 @@ class _ExplainedRule:
 
     def chart(self) -> Chart:
         """The first group's recorded past, made sharp at each jump, and its planned rest."""
-        state, events = self.state, self.state.history.events
+        state = self.state
+        events = self.state.history.events
         name = state.groups[0].name if state.groups else state.hyperparameter
         points = dict(state.history.samples)
         for event in (

@@ -83,7 +83,8 @@ class PeakSearch(SavedSearch):
         if self._several_rules:  # The flag would give them all one peak.
             return f"To use it, multiply the rate of every scheduled group by {self.peak / self.start:.4g}."
         peak = f"{Decimal(repr(self.peak)):f}"  # YAML reads 1e-05 as text.
-        flag, config = f"--schedule_options.peak={peak}", f"schedule_options:\n  peak: {peak}"
+        flag = f"--schedule_options.peak={peak}"
+        config = f"schedule_options:\n  peak: {peak}"
         return f"To use it, pass this flag:\n\n{flag}\n\nor add this to the config:\n\n{config}"
 
     def _charts(self) -> list[drawing.Chart]:

@@ -96,7 +96,8 @@ class Preview:
 
     def _rows(self) -> Iterator[list[object]]:
         tracks = self._tracks
-        start, end = min(track.start for track in tracks), max(track.end for track in tracks)
+        start = min(track.start for track in tracks)
+        end = max(track.end for track in tracks)
         sampled = end - start > MOST_CSV_ROWS
         yield [tracks[0].unit, *(name for track in tracks for name in track.names)]
         for step in sorted({step for t in tracks for step in t.samples()}) if sampled else range(start, end):
@@ -117,7 +118,8 @@ def planned_lines(track: Track, most: int | None = None) -> list[Line]:
 
 
 def _describe(track: Track) -> list[str]:
-    controller, names = track.controller, track.names
+    controller = track.controller
+    names = track.names
     length = "with no known end" if track.known_end is None else f"over {track.known_end:,} {track.unit}s"
     heading = text.paragraph(f"{controller.hyperparameter}: {controller.plan.schedule!r} {length}")
     if not names:

@@ -36,7 +36,8 @@ class Track:
 
     @property
     def end(self) -> int:
-        curve, cooling = self.controller.baseline.curve, self.controller.cooling
+        curve = self.controller.baseline.curve
+        cooling = self.controller.cooling
         if cooling is not None and cooling.second is not None:
             return self.start + 1  # Time drives it, so no later step is known.
         if cooling is not None and cooling.stop:

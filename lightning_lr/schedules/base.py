@@ -151,7 +151,8 @@ class Schedule(Value):
     def _curve(self, span: Span) -> Curve:
         warmup = span.warmup_ticks(self.warmup, from_zero=self._start == Level(0.0))
         if self.warmup and span.warmup is not None:
-            warmup, span = span.warmup, replace(span, warmup=None)
+            warmup = span.warmup
+            span = replace(span, warmup=None)
         span = span.fitted(self.length)
         span.warn_if_beyond_end(f"The end of the warmup ({warmup:g} {span.run.interval}s)", warmup)
         if not self.warmup and self._start != Level(0.0):

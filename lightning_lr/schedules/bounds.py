@@ -10,7 +10,8 @@ class Floored(Curve):
     """A floor does not lift a group whose peak lies below it."""
 
     def __init__(self, curve: Curve, floor: Level) -> None:
-        self.curve, self.floor = curve, floor
+        self.curve = curve
+        self.floor = floor
         self.in_peak = InPeak.OTHER if floor.value else InPeak.PROPORTIONAL
 
     def at(self, tick: float, peak: float) -> float:
@@ -33,7 +34,8 @@ class ContinuousSegments(Segments):
         self._entry_values: dict[float, list[float]] = {}
 
     def at(self, tick: float, peak: float) -> float:
-        index, entries = self._index(tick), self._entry_values.setdefault(peak, [self.curves[0].at(0, peak)])
+        index = self._index(tick)
+        entries = self._entry_values.setdefault(peak, [self.curves[0].at(0, peak)])
         for done in range(len(entries) - 1, index):
             entries.append(self._part_at(done, self.starts[done + 1] - self.starts[done], peak, entries[done]))
         return self._part_at(index, tick - self.starts[index], peak, entries[index])
@@ -43,7 +45,9 @@ class ContinuousSegments(Segments):
         if index == 0:
             return curve.at(tick, peak)
         if curve.warmup:
-            first, top, value = curve.at(0, peak), curve.at(curve.warmup, peak), curve.at(tick, peak)
+            first = curve.at(0, peak)
+            top = curve.at(curve.warmup, peak)
+            value = curve.at(tick, peak)
             rising = tick < curve.warmup and top != first
             return max(entry + (top - entry) * (value - first) / (top - first), 0.0) if rising else value
         offset = curve.at(0, 0.0)
@@ -75,8 +79,10 @@ class Delayed(Curve):
     """A curve that starts later, as when a schedule is started again within a run."""
 
     def __init__(self, curve: Curve, start: float) -> None:
-        self.curve, self.start = curve, start
-        self.in_peak, self.sets_other_keys = curve.in_peak, curve.sets_other_keys
+        self.curve = curve
+        self.start = start
+        self.in_peak = curve.in_peak
+        self.sets_other_keys = curve.sets_other_keys
         self.warmup = curve.warmup and start + curve.warmup
         self.length = None if curve.length is None else start + curve.length
 

@@ -163,20 +163,24 @@ class Repeat(Schedule):
 
     def _body(self, span: Span, warmup: float) -> Curve:
         span = replace(span, warmup=None, step_warmups=None)
-        inner, fixed = self.schedule, None
+        inner = self.schedule
+        fixed = None
         if self.period is not None:
             period = period_of(span, self.period)
         elif self._shares_the_run:
-            growth, cycles = self.period_growth, self.cycles or 1
+            growth = self.period_growth
+            cycles = self.cycles or 1
             share = 1 / cycles if growth == 1 else (growth - 1) / math.expm1(min(cycles * math.log(growth), 700))
             period = Period(max(span.require_available() * share, 1))
         elif inner.length is not None:
-            period, inner = period_of(span, inner.length), _without_length(inner)
+            period = period_of(span, inner.length)
+            inner = _without_length(inner)
         else:
             fixed = inner._curve(replace(span, available=None))
             period = Period(max(fixed.length or 0, 1))
             if len(span.run.epoch_sizes) > 1 and needs(inner, replace(span.run, epoch_sizes=())):
-                period, fixed = UnevenPeriod(UnevenPeriod(Fraction(1), span).amount(float(period.size)), span), None
+                period = UnevenPeriod(UnevenPeriod(Fraction(1), span).amount(float(period.size)), span)
+                fixed = None
         return Cycles(partial(self._cycle, inner, fixed, span), period, self.period_growth, self.cycles)
 
     def _cycle(self, inner: Schedule, fixed: Curve | None, span: Span, index: int, start: float, ticks: float) -> Curve:

@@ -109,7 +109,8 @@ def shifted_phases(curve: Curve, start: float, since: float, end: float = math.i
 
 class Hold(Curve):
     def __init__(self, level: Level, name: str = "constant") -> None:
-        self.level, self.name = level, name
+        self.level = level
+        self.name = name
         self.in_peak = InPeak.AFFINE if level.value else InPeak.PROPORTIONAL
 
     def at(self, tick: float, peak: float) -> float:
@@ -125,7 +126,10 @@ class Ramp(Curve):
     length: float
 
     def __init__(self, start: Level, end: Level, length: float, shape: Shape, name: str) -> None:
-        self.start, self.end, self.shape, self.name = start, end, shape, name
+        self.start = start
+        self.end = end
+        self.shape = shape
+        self.name = name
         self.length = max(length, 0)
         self.in_peak = InPeak.AFFINE if start.value or end.value else InPeak.PROPORTIONAL
         self._levels = (*start, *end)
@@ -166,7 +170,9 @@ class Formula(Curve):
     """The peak times a function of the tick: the one place where a bad value can arise, so it is checked."""
 
     def __init__(self, factor: Callable[[float], float], name: str, length: float | None = None) -> None:
-        self.factor, self.name, self.length = factor, name, length
+        self.factor = factor
+        self.name = name
+        self.length = length
 
     def at(self, tick: float, peak: float) -> float:
         try:
@@ -214,8 +220,10 @@ class Ended(Curve):
     length: float
 
     def __init__(self, curve: Curve, length: float) -> None:
-        self.curve, self.length = curve, length
-        self.warmup, self.in_peak = min(curve.warmup, length), curve.in_peak
+        self.curve = curve
+        self.length = length
+        self.warmup = min(curve.warmup, length)
+        self.in_peak = curve.in_peak
 
     def at(self, tick: float, peak: float) -> float:
         return self.curve.at(min(tick, self.length), peak)
@@ -229,7 +237,8 @@ class WarmedUp(Curve):
     """A rise to the body's value. A body that `waits` starts its clock when the rise ends."""
 
     def __init__(self, rise: Ramp, body: Curve, *, waits: bool = True, to_peak: bool = False) -> None:
-        self.rise, self.body = rise, body
+        self.rise = rise
+        self.body = body
         self.delay = rise.length if waits else 0
         self.target = Hold(PEAK) if to_peak or (waits and body.length == 0) else body
         self.warmup = max(rise.length, self.delay + body.warmup)
@@ -255,7 +264,9 @@ class Scaled(Curve):
     """`floor + (curve - floor) * factors`, where the factors are curves taken at a peak of 1."""
 
     def __init__(self, curve: Curve, factors: Sequence[Curve], floor: Level | None = None) -> None:
-        self.curve, self.factors, self.floor = curve, factors, floor or Level(0.0)
+        self.curve = curve
+        self.factors = factors
+        self.floor = floor or Level(0.0)
         lengths = [part.length for part in (curve, *factors)]
         self.length = None if None in lengths else max(length or 0 for length in lengths)
         self.warmup = max(part.warmup for part in (curve, *factors))
@@ -286,7 +297,8 @@ class Factor(Curve):
     """For `Scaled`: a function of the tick that adds no phase, and no length beyond the one given."""
 
     def __init__(self, factor: Callable[[float], float] | float, length: float | None = 0) -> None:
-        self.factor, self.length = factor, length
+        self.factor = factor
+        self.length = length
 
     def at(self, tick: float, peak: float) -> float:
         return self.factor(tick) if callable(self.factor) else self.factor

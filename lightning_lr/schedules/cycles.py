@@ -17,17 +17,21 @@ class Cycles(Curve):
     def __init__(
         self, make: Callable[[int, float, float], Curve], period: Period, growth: float = 1, count: int | None = None
     ) -> None:
-        self.make, self.period, self.growth = make, period, growth
+        self.make = make
+        self.period = period
+        self.growth = growth
         if growth < 1:  # Shrinking cycles add up to a finite length. Stop where they have reached it.
             spent = math.ceil(math.log(1e-13) / math.log(growth))
             count = spent if count is None else min(count, spent)
         self.count = count
         self.length = None if count is None else self.start_of(count)
         self._latest = _, end, first = self._cycle(0)
-        self.warmup, self.in_peak = min(first.warmup, end), first.in_peak
+        self.warmup = min(first.warmup, end)
+        self.in_peak = first.in_peak
 
     def start_of(self, index: int) -> float:
-        size, growth = self.period.size, self.growth
+        size = self.period.size
+        growth = self.growth
         try:
             start = self.period.ticks(
                 size * index if growth == 1 else size * (math.pow(growth, index) - 1) / (growth - 1)
@@ -52,7 +56,8 @@ class Cycles(Curve):
         return index
 
     def _cycle(self, index: int) -> tuple[float, float, Curve]:
-        start, end = self.start_of(index), self.start_of(index + 1)
+        start = self.start_of(index)
+        end = self.start_of(index + 1)
         even = not isinstance(self.period, UnevenPeriod)  # Then the length has no rounding error from the two ends.
         ticks = self.period.size * math.pow(self.growth, index) if even else end - start
         return start, end, self.make(index, start, ticks)
@@ -80,8 +85,10 @@ class LowerPeak(Curve):
     """A curve under a peak scaled down, though not below the absolute value that the curve ends at."""
 
     def __init__(self, curve: Curve, scale: float) -> None:
-        self.curve, self.scale = curve, scale
-        self.length, self.warmup = curve.length, curve.warmup
+        self.curve = curve
+        self.scale = scale
+        self.length = curve.length
+        self.warmup = curve.warmup
         self.in_peak = InPeak.OTHER if curve.in_peak else InPeak.PROPORTIONAL
 
     @functools.cached_property

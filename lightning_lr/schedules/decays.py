@@ -215,7 +215,8 @@ class WSD(Decay):
             raise ValueError(f"decay={self.decay!r} is longer than length={self.length!r}: shorten the decay.")
 
     def _body(self, span: Span, warmup: float) -> Curve:
-        available, wanted = span.require_available(), span.near_end().ticks(self.decay)
+        available = span.require_available()
+        wanted = span.near_end().ticks(self.decay)
         if wanted > available:
             span.findings.warnings.append(
                 f"decay={self.decay!r} does not fit after the warmup, and is cut to {available:g} "

@@ -95,7 +95,8 @@ def normalize(name: str, value: object, *, positive: bool = False) -> int | str:
 
 def exceeds(first: Length, second: Length) -> bool:
     """Whether `first` is the longer in every run. Different units cannot be compared yet."""
-    a, b = parse(first), parse(second)
+    a = parse(first)
+    b = parse(second)
     return (a.unit == b.unit or b.size == 0) and a.size > b.size
 
 

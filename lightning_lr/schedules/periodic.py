@@ -69,9 +69,12 @@ class CosineRestarts(Schedule):
         )
         cosine = Cosine(end_factor=end_factor, end_value=end_value)
         self._repeat = repeat = Repeat(cosine, period, period_growth, peak_decay, cycles)
-        self.end_factor, self.end_value = cosine.end_factor, cosine.end_value
-        self.period, self.period_growth = repeat.period, repeat.period_growth
-        self.peak_decay, self.cycles = repeat.peak_decay, repeat.cycles
+        self.end_factor = cosine.end_factor
+        self.end_value = cosine.end_value
+        self.period = repeat.period
+        self.period_growth = repeat.period_growth
+        self.peak_decay = repeat.peak_decay
+        self.cycles = repeat.cycles
 
     @property
     def _ends_by_itself(self) -> bool:
@@ -141,7 +144,8 @@ class OneCycle(Decay):
         parts: list[tuple[float, Curve]] = [(0, ramp(base, PEAK, rise, self.shape, "rise"))]
         if self.three_phase:
             parts.append((rise, ramp(PEAK, base, rise, self.shape, "return")))
-        start, last = rise * len(parts), span.require_available() - 1
+        start = rise * len(parts)
+        last = span.require_available() - 1
         span.warn_if_beyond_end(f"The fall after rise={self.rise!r}", start + 1)
         fall = ramp(base if self.three_phase else PEAK, span.level(self._end), last - start, self.shape, "fall")
         curve = Segments([*parts, (start, fall)])
@@ -217,5 +221,6 @@ class Cyclic(Schedule):
             if uneven
             else max(replace(span, findings=Findings()).ticks(self.rise), 1)
         )
-        up, down = ramp(base, PEAK, rise, "linear", "rise"), ramp(PEAK, base, ticks - rise, "linear", "fall")
+        up = ramp(base, PEAK, rise, "linear", "rise")
+        down = ramp(PEAK, base, ticks - rise, "linear", "fall")
         return Scaled(Segments([(0, up), (rise, down)]), [Factor(self.peak_decay**index)], base)

@@ -27,7 +27,8 @@ class UnevenPeriod(Period):
 
     def __init__(self, size: Fraction, span: Span, *, in_real_steps: bool = False) -> None:
         super().__init__(size)
-        run, step_map = span.run, span.step_map
+        run = span.run
+        step_map = span.step_map
         self._to_own: Callable[[Fraction], Fraction]
         self._to_ticks: Callable[[Fraction], Fraction]
         if in_real_steps and step_map is not None:

@@ -140,7 +140,9 @@ class Span:
 
     def _converted(self, length: Length) -> Fraction:
         amount, unit = parse(length)
-        size, run, start = Fraction(amount), self.run, Fraction(self.start)
+        size = Fraction(amount)
+        run = self.run
+        start = Fraction(self.start)
         if not size:
             return size
         if unit == "%":

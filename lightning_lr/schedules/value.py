@@ -182,7 +182,8 @@ class _WithCode:
         self.value = value
 
     def __reduce__(self) -> tuple[Any, ...]:
-        cls, arguments = type(self.value), self.value._arguments
+        cls = type(self.value)
+        arguments = self.value._arguments
         if any(map(is_local, arguments.values())):  # pickle refuses a lambda, so it is saved by its name.
             return unpickle, (self.value.to_dict(),)
         if _is_ours(cls):

@@ -41,7 +41,8 @@ class ScheduleCallback(KeepsCode, RuleOptions, EitherCallback):
 
     def __getstate__(self) -> dict[str, Any]:
         """Return the arguments. A copy is the rule alone, without the Trainer that it last ran in."""
-        spec, options = self._spec, dict(self._spec.options)
+        spec = self._spec
+        options = dict(self._spec.options)
         translation = vars(options.pop("schedule")) if isinstance(options.get("schedule"), Translation) else None
         pickled = {"options": options, "translation": translation, "origin": spec.origin, "optimizer": spec.optimizer}
         inner = ("_spec", "_coordinator", "state_key")

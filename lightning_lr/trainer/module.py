@@ -142,7 +142,8 @@ def _installing(hook: Callable[[Any], Any]) -> Callable[[Any], Any]:
         returned = hook(module)
         if type(module).configure_callbacks is not configure_callbacks:
             return returned  # Reached through super(): the outermost call does the work.
-        callbacks, schedules = _listed(returned), _listed(module.configure_schedules())
+        callbacks = _listed(returned)
+        schedules = _listed(module.configure_schedules())
         if wrong := [each for each in schedules if not isinstance(each, ScheduleCallback)]:
             raise TypeError(f"configure_schedules returned {checks.brief(wrong[0])}: wrap it in ScheduleCallback(...).")
         trainer = _trainer_of(module)

@@ -56,7 +56,8 @@ class Rule:
     epoch_argument: EpochArgument
 
     def __post_init__(self) -> None:
-        budget, cooldown = self.budget, self.cooldown
+        budget = self.budget
+        cooldown = self.cooldown
         if self.auto_peak is not None and not self.sets_rate:
             raise ValueError(f'peak="auto" searches for a rate: give the peak of {self.hyperparameter} as a number.')
         if budget is not None and (self.interval != "step" or self.total_steps is not None):
@@ -131,7 +132,9 @@ class Rule:
             translation = given
         else:
             translation = Translation(Constant() if given is None else as_schedule(given))
-        optimizer, total, peak = options["optimizer"], options["total_steps"], as_peak(options["peak"])
+        optimizer = options["optimizer"]
+        total = options["total_steps"]
+        peak = as_peak(options["peak"])
         on_change = options["on_change"]
         if options["groups"] is not None and translation.groups is not None:
             raise ValueError("Both groups= and scheduler_groups= were given: keep one of them.")

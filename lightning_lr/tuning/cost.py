@@ -42,7 +42,8 @@ def _in_steps(cost: Length, run: RunInfo) -> int:
         if run.steps is None:
             raise _unknown_length(cost)
         return math.floor(round(share * run.steps, 6))
-    size, unit = parse(cost).size, BUDGET_UNITS.get(parse(cost).unit)
+    size = parse(cost).size
+    unit = BUDGET_UNITS.get(parse(cost).unit)
     if unit is not None:
         if not run.per_step.get(unit):
             raise ValueError(

@@ -61,7 +61,9 @@ class Ladder:
     """Runs the trials of one search."""
 
     def __init__(self, limits: Limits, start: float, run_trial: RunTrial) -> None:
-        self._limits, self._start, self._run_trial = limits, start, run_trial
+        self._limits = limits
+        self._start = start
+        self._run_trial = run_trial
         self._left = limits.allowed
         self.rungs: list[Rung] = []
 

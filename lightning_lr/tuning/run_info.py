@@ -104,7 +104,8 @@ def run_info(rehearsal: Rehearsal) -> RunInfo:
             "absolute rates. Give the optimizer a rate to start from, and a schedule such as Linear."
         )
     lengths = [steps for rule, _ in on_rate if (steps := rule.expected_steps()) is not None]
-    (first, per_step), steps = on_rate[0], min(lengths, default=None)
+    (first, per_step) = on_rate[0]
+    steps = min(lengths, default=None)
     sizes = first.controller.plan.run.epoch_sizes
     return RunInfo(
         peak=peak,
@@ -129,7 +130,8 @@ def _consumption(rule: ActiveRule) -> float:
 
 def _warmup(rule: ActiveRule, consumption: float) -> float:
     baseline = rule.controller.baseline
-    run, ticks = baseline.plan.run, baseline.own_warmup
+    run = baseline.plan.run
+    ticks = baseline.own_warmup
     if baseline.interval == "epoch":
         return float(run.step_at(math.ceil(ticks))) if run.epoch_sizes else 0
     return ticks if baseline.interval == "step" else ticks / (consumption or math.inf)

@@ -78,7 +78,8 @@ class Scoring:
         return score if math.isfinite(score) else None
 
     def result(self, outcome: Outcome) -> Result:
-        score, final = self.score(outcome), outcome.final_loss
+        score = self.score(outcome)
+        final = outcome.final_loss
         if score is None:
             return Result(math.inf, has_learnt=False)
         signed = score if self.mode == "min" else -score

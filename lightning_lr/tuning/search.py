@@ -42,7 +42,8 @@ def next_peak(results: Results, start: float) -> float | None:
     """Return the next peak of the first walk. It moves until the best has a worse peak on each side, then narrows."""
     if not results:
         return start
-    peaks, best = sorted(results), best_of(results)
+    peaks = sorted(results)
+    best = best_of(results)
     stride = _FIRST_STRIDE if len(results) == 1 else _STRIDE
     if results[best].score == math.inf:
         return peaks[0] / _STRIDE
@@ -67,7 +68,8 @@ def next_peak_near(results: Results, guess: float, is_rough: bool) -> float | No
     """Return the next peak around a guess, until the best has a worse peak on each side. Lower ones come first."""
     if not results:
         return guess
-    peaks, best = sorted(results), best_of(results)
+    peaks = sorted(results)
+    best = best_of(results)
     if results[best].score == math.inf:
         return peaks[0] / _FIRST_STRIDE
     if len(alike(results, _TIE)) >= _TIES_TO_STOP:
@@ -100,7 +102,8 @@ def lowest_point(results: Results) -> float:
     if not is_bracketed(results):
         return best
     below, above = neighbours(results)
-    down, up = math.log(best / below), math.log(above / best)
+    down = math.log(best / below)
+    up = math.log(above / best)
     fall, rise = (results[peak].score - results[best].score for peak in (below, above))
     if fall == math.inf or fall == rise == 0:
         return best
@@ -116,7 +119,8 @@ def has_second_valley(results: Results) -> bool:
     """Say whether the scores have a second low point, which is deeper than its distance from the best."""
     scores = [results[peak].score for peak in sorted(results)]
     index = scores.index(min(scores))
-    sides, margin = (scores[index::-1], scores[index:]), FLAT * abs(scores[index])
+    sides = (scores[index::-1], scores[index:])
+    margin = FLAT * abs(scores[index])
     return any(
         ridge - valley > max(valley - scores[index], margin) for side in sides for ridge, valley in pairwise(side)
     )

@@ -79,7 +79,8 @@ class _Search:
         warn(self._rehearsal.trainer, message)
 
     def run(self, bar: Any, apply: bool) -> PeakSearch:
-        run, self._bar = self._run, bar
+        run = self._run
+        self._bar = bar
         ladder = Ladder(self._limits, run.peak, self._try)
         try:
             ladder.climb()
@@ -103,7 +104,8 @@ class _Search:
 
     def _try(self, peak: float, rung: Rung, is_listed: bool) -> tuple[Result, float]:
         self._bar.set_postfix(peak=f"{peak:.3g}")
-        val_batches, began = rung.val_batches if self._scoring.needs_validation else 0, time.monotonic()
+        val_batches = rung.val_batches if self._scoring.needs_validation else 0
+        began = time.monotonic()
         trial = Squeezer(self._original, self._run, rung.steps, self._limits.run_steps, self._bar.update)
         self._rehearsal.trial(trial, peak, val_batches)
         outcome = trial.outcome
@@ -126,7 +128,8 @@ class _Search:
                 "a trial changed your own model, and not only its copy. Something in the model reaches the original "
                 "through a global variable, or a weak reference within another object. Use `self` there"
             )
-        loss, first = outcome.first_loss, self._first_loss
+        loss = outcome.first_loss
+        first = self._first_loss
         if loss is None or not math.isfinite(loss):
             return
         self._first_loss = loss if first is None else first

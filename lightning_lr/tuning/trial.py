@@ -23,7 +23,9 @@ from lightning_lr.tuning.run_info import RunInfo, start_rules
 
 _WARMUP_SHARE = 0.125  # Of a trial. The run's own share would be a step or two.
 _CLOSING_SHARE = 0.2  # Stands for the decay that a plateau rule or a cooldown will bring.
-_FIRST_LOSSES, _BLOWN_UP, _STEPS_BLOWN_UP = 3, 10, 3
+_FIRST_LOSSES = 3
+_BLOWN_UP = 10
+_STEPS_BLOWN_UP = 3
 
 
 class Outcome(NamedTuple):
@@ -58,10 +60,14 @@ class Squeezer(Driver):
         self, original: Original, run_info: RunInfo, steps: int, run_steps: int, on_step: Callable[[], object]
     ) -> None:
         self._original = original
-        self._run_info, self._steps, self._run_steps, self._on_step = run_info, steps, run_steps, on_step
+        self._run_info = run_info
+        self._steps = steps
+        self._run_steps = run_steps
+        self._on_step = on_step
         self._fit: Fit | None = None
         self._rules: list[ActiveRule] = []
-        self._counts_batches, self._own_losses = False, list[float]()
+        self._counts_batches = False
+        self._own_losses = list[float]()
         self.outcome = Outcome(0, 0, False, [], {}, {})
         self._guard: StepGuard | None = None
         self._first_step_ended = 0.0
@@ -69,7 +75,8 @@ class Squeezer(Driver):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         fit = start_rules(trainer)
         self._fit = fit
-        self._rules, self._counts_batches = fit.rules, fit.run_length.counts_batches
+        self._rules = fit.rules
+        self._counts_batches = fit.run_length.counts_batches
         for callback, _ in specs_in(trainer):
             other_callbacks.remove(trainer, callback)
         for recovery in self._run_info.callbacks:
@@ -81,7 +88,8 @@ class Squeezer(Driver):
         own = self.outcome.steps
         step = run_step(own, self._steps, self._run_steps, self._run_info.warmup)
         for rule, consumption in zip(self._rules, self._run_info.consumption, strict=True):
-            engine, run = rule.engine, rule.controller.plan.run
+            engine = rule.engine
+            run = rule.controller.plan.run
             epoch = run.epoch_at(step) if run.epoch_sizes else step * (run.total_epochs or 0) / self._run_steps
             epoch_start = int(run.step_at(int(epoch))) if run.epoch_sizes else step
             engine.controller.advance(Progress(step, int(epoch), epoch_start, step * consumption))
@@ -108,7 +116,8 @@ class Squeezer(Driver):
         self._on_step()
         loss = total / count if count else None
         if not self.outcome.steps:  # The first step is slow, so the time is taken from its end.
-            self.outcome, self._first_step_ended = self.outcome._replace(first_loss=loss), time.monotonic()
+            self.outcome = self.outcome._replace(first_loss=loss)
+            self._first_step_ended = time.monotonic()
         else:
             seconds = (time.monotonic() - self._first_step_ended) / (steps - 1)
             self.outcome = self.outcome._replace(seconds_per_step=seconds)

@@ -39,11 +39,13 @@ def conclude(all_rungs: list[Rung], limits: Limits, start: float) -> Conclusion:
         return _no_learning(rungs[-1], start)
     if not any(rung.best_has_learnt for rung in rungs):
         return _from_those_that_learnt(all_rungs, limits)
-    results, overfits = rungs[-1].results, limits.passes >= ladder.MANY_PASSES and _overfits(rungs[-1].results)
+    results = rungs[-1].results
+    overfits = limits.passes >= ladder.MANY_PASSES and _overfits(rungs[-1].results)
     results = _with_ceiling(results, rungs[-2].results) if len(rungs) > 1 else results
     doubts = doubts_about(all_rungs, rungs[-1].steps, results, limits, overfits)
     drift = 1 if overfits else _least_drift(rungs[-1].steps, limits)
-    peak, tried = ladder.peak_for(rungs, limits.run_steps, drift), [p for rung in all_rungs for p in rung.results]
+    peak = ladder.peak_for(rungs, limits.run_steps, drift)
+    tried = [p for rung in all_rungs for p in rung.results]
     if (best := search.best_of(results)) in (min(tried), max(tried)):
         return _edge(peak, best, tried, doubts, overfits)
     if not search.is_bracketed(results) and len(search.alike(results, search.AS_GOOD)) == 1:
@@ -51,7 +53,8 @@ def conclude(all_rungs: list[Rung], limits: Limits, start: float) -> Conclusion:
             "Noisy result: the longest trials do best at a peak far from that of the shorter ones, and the cost "
             "allowed no trial beyond it. Raise cost."
         )
-    peak, reach = _rounded(_below_blow_ups(peak, all_rungs)), search.WIDEST if doubts else _reach(results)
+    peak = _rounded(_below_blow_ups(peak, all_rungs))
+    reach = search.WIDEST if doubts else _reach(results)
     return Conclusion("unstable" if doubts else "clear", peak, (peak / reach, peak * reach), doubts)
 
 
@@ -113,7 +116,8 @@ def _is_flat(rungs: list[Rung]) -> bool:
 
 def _learns_unseen(rung: Rung) -> bool:
     """Say whether the training loss falls while the score is blind to it, as an accuracy that is perfect may be."""
-    best, untrained = rung.results[search.best_of(rung.results)], rung.untrained
+    best = rung.results[search.best_of(rung.results)]
+    untrained = rung.untrained
     if untrained is None or best.score != untrained.score:
         return False
     return best.has_learnt and untrained.train_loss - best.train_loss > _FITS_LESS * abs(untrained.train_loss)
@@ -144,11 +148,13 @@ def _edge(estimate: float, best: float, tried: list[float], doubts: list[str], o
 
 def _with_ceiling(results: Results, shorter: Results) -> Results:
     """Add a worse peak just above the best, if only shorter trials have one. It is too high for a longer run too."""
-    best, earlier_best = search.best_of(results), search.best_of(shorter)
+    best = search.best_of(results)
+    earlier_best = search.best_of(shorter)
     higher = [peak for peak in shorter if max(best, earlier_best) < peak <= _NEAR_ENOUGH * best]
     if best < max(results) or not higher:
         return results
-    worse, better = shorter[min(higher)].score, shorter[earlier_best].score
+    worse = shorter[min(higher)].score
+    better = shorter[earlier_best].score
     score = math.inf if search.is_a_cliff(worse, better) else results[best].score + worse - better
     return results | {min(higher): search.Result(score)}
 

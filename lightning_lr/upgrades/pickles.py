@@ -97,17 +97,19 @@ def upgrade_callback(old: dict[str, Any]) -> dict[str, Any]:
 
 def upgrade_scheduler(old: dict[str, Any]) -> dict[str, Any]:
     if "_engine" in old:
-        binding, controller = old["_engine"].binding, old["_engine"].controller
+        binding = old["_engine"].binding
+        controller = old["_engine"].controller
         baseline = vars(controller)["baseline"]
-        plan, curve, state = baseline.plan, baseline.curve, _version_2(vars(controller)["state"], baseline)
+        plan = baseline.plan
+        curve = baseline.curve
+        state = _version_2(vars(controller)["state"], baseline)
     else:
-        binding, (plan, curve, state) = (
-            old["_binding"],
-            (vars(old["_controller"])[key] for key in ("plan", "curve", "state")),
-        )
+        binding = old["_binding"]
+        (plan, curve, state) = (vars(old["_controller"])[key] for key in ("plan", "curve", "state"))
         state = {"version": 1, **_plain(state), "step": old["last_epoch"], "length": None}
     _remember_functions(curve)
-    old, settings = dict(old), old.get("_settings", {})
+    old = dict(old)
+    settings = old.get("_settings", {})
     if "_epoch" in old and "cfg" in old:  # fairseq's class of 0.1.0.
         settings = {"cfg": old.pop("cfg")}
     pickled = {
@@ -161,9 +163,15 @@ def _plain(item: Any) -> Any:
 
 def _version_2(state: Any, baseline: Any) -> dict[str, Any]:
     """Write the state of 0.2.0 as its `state_dict()` did."""
-    now, plan, old = state.progress, baseline.plan, _plain(state)
-    readings, smoothing, cooling = old["readings"], old["smoothing"] or {}, old["cooling"]
-    scale, restart, cuts = old["scale"], old["restart"], (old["cuts"] or {"scale": 1.0})["scale"]
+    now = state.progress
+    plan = baseline.plan
+    old = _plain(state)
+    readings = old["readings"]
+    smoothing = old["smoothing"] or {}
+    cooling = old["cooling"]
+    scale = old["scale"]
+    restart = old["restart"]
+    cuts = (old["cuts"] or {"scale": 1.0})["scale"]
     groups = [
         {"optimizer": group["place"][0], "index": group["place"][1], **group, "value": 0.0, "curve_value": 0.0}
         | dict(

@@ -98,3 +98,11 @@ def test_another_process_finds_the_users_function():
     for path in ("new.pt", DATA / "version_1/pickles/function.pt", DATA / "version_2/pickles/function.pt"):
         program = f"import torch; s = torch.load('{path}', weights_only=False); s.step(); print(s.get_last_lr()[0])"
         assert float(python("-c", program).stdout) == close(1 / 11)
+
+
+@pytest.mark.parametrize(
+    "name", ["tuning.result PeakSearch", "tuning.result Trial", "trainer.binding.stock_schedulers _rates_of"]
+)
+def test_a_name_that_has_moved_since_a_release_still_loads(name):
+    module, own_name = name.split()
+    assert pickle.loads(f"clightning_lr.{module}\n{own_name}\n.".encode()).__name__ == own_name

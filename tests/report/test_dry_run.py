@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import pytorch_lightning
 import torch
@@ -15,6 +17,7 @@ from lightning_lr import (
     Plateau,
     ScheduleCallback,
     ScheduleMixin,
+    find_peak,
     preview,
     with_schedule,
 )
@@ -142,3 +145,23 @@ def test_it_does_not_start_cuda(monkeypatch):
         monkeypatch.setattr(module, "device_count", lambda: 1)
         monkeypatch.setattr(module, "_lazy_init", lambda: pytest.fail("CUDA was started"))
     assert preview(trainer, Toy(), loader(4)).values() == {"lr": [1, 0.75, 0.5, 0.25]}
+
+
+@pytest.mark.filterwarnings("ignore:lightning_lr")
+@pytest.mark.parametrize("rehearse", [preview, partial(find_peak, cost=8, apply=False)])
+def test_a_setup_that_appends_leaves_the_later_fit_its_length(rehearse):
+    class Appending(LightningDataModule):
+        def __init__(self):
+            super().__init__()
+            self.parts = {"train": []}
+
+        def setup(self, stage):
+            self.parts["train"] += range(8)
+
+        def train_dataloader(self):
+            return DataLoader(self.parts["train"])
+
+    data, trainer = Appending(), trainer_with(rule(), max_epochs=1, limit_val_batches=0)
+    rehearse(trainer, Toy(), datamodule=data)
+    trainer.fit(Toy(), data)
+    assert used(trainer.optimizers[0]) == [1 - step / 8 for step in range(8)]

@@ -25,6 +25,7 @@ from lightning_lr import (
     with_schedule,
 )
 from lightning_lr.cli import ScheduleCLI
+from lightning_lr.trainer.options import HelperOptions
 from tests.harness import (
     COSINE_10_WARMUP_2,
     FALL,
@@ -280,3 +281,8 @@ def test_the_helper_takes_the_callbacks_options():
     options = inspect.signature(ScheduleCallback).parameters.keys() - {"optimizer"}
     bound = inspect.signature(with_schedule).bind("module", "optimizer", **dict.fromkeys(options))
     assert bound.kwargs.keys() == options - {"schedule"}
+
+
+def test_the_helper_takes_the_callbacks_options():
+    of_callback = inspect.signature(ScheduleCallback).parameters.keys() - {"schedule", "optimizer"}
+    assert HelperOptions.__annotations__.keys() == of_callback

@@ -518,3 +518,26 @@ def test_other_errors():
         find_peak(trainer, Toy(), loader(1))
     with pytest.raises(TypeError, match="the Trainer, then the model"):
         find_peak(Toy(), trainer)
+
+
+@pytest.mark.filterwarnings("ignore:lightning_lr")
+@pytest.mark.parametrize("count", [2, 3])
+def test_the_search_plans_the_steps_that_several_manual_optimizers_then_make(count):
+    class Several(Toy):
+        def training_step(self, batch, batch_idx):
+            self.manual_backward(loss := super().training_step(batch, batch_idx))
+            for optimizer in self.optimizers():
+                optimizer.step()
+                optimizer.zero_grad()
+            return loss
+
+        def configure_optimizers(self):
+            return [SGD([weight], lr=0.1) for weight in self.weights[:count]]
+
+    model = Several()
+    model.automatic_optimization = False
+    rule = ScheduleCallback(Linear(), budget="320 samples")
+    trainer, data = trainer_with(rule, max_steps=1000), DataLoader(range(10**4), batch_size=8)
+    search = find_peak(trainer, model, data, cost=40)
+    trainer.fit(model, data)
+    assert search.run_steps == trainer.global_step == 40 * count

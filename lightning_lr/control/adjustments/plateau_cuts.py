@@ -23,7 +23,8 @@ class PlateauCuts(Adjustment):
         return self.held_scale if progress.epoch == self.held_epoch else self.scale
 
     def values(self, earlier: Values, baseline: Baseline, progress: Progress, factor: float) -> list[float]:
-        plateau, scale = baseline.plan.plateau, self.scale_at(progress)
+        plateau = baseline.plan.plateau
+        scale = self.scale_at(progress)
         if plateau is None or not baseline.has_floor:
             return earlier(progress, factor * scale)
         return [factor * value for value in plateau._reduced(earlier(progress, 1.0), scale, baseline.peaks)]

@@ -20,7 +20,8 @@ class Restart(Adjustment):
     def values(self, earlier: Values, baseline: Baseline, progress: Progress, factor: float) -> list[float]:
         if progress.tick(baseline.interval) >= baseline.curve.warmup:
             return earlier(progress, factor)
-        values, risen = earlier(progress, 1.0), []
+        values = earlier(progress, 1.0)
+        risen = []
         ends = baseline.at(baseline.origin), baseline.at(baseline.curve.warmup)
         for place, value, first, top in zip(baseline.places, values, *ends, strict=True):
             start = self.start_values.get(place, first)

@@ -28,10 +28,13 @@ class Smoothing(Adjustment):
         return baseline.plan.run.total if curve.length is None else curve.length
 
     def values(self, earlier: Values, baseline: Baseline, progress: Progress, factor: float) -> list[float]:
-        tick, since, end = progress.tick(baseline.interval), self.since, self.end(baseline)
+        tick = progress.tick(baseline.interval)
+        since = self.since
+        end = self.end(baseline)
         if end is None or tick >= end:
             return earlier(progress, factor)
-        values, smoothed = earlier(progress, 1.0), []
+        values = earlier(progress, 1.0)
+        smoothed = []
         columns = zip(baseline.places, baseline.peaks, values, baseline.at(since), baseline.at(end), strict=True)
         for place, peak, value, first, last in columns:
             start = self.start_values.get(place, first)

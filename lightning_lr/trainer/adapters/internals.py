@@ -82,7 +82,8 @@ def empty_average(callback: Any) -> Any:
 
 
 def logged_by_validation(trainer: Trainer, key: str) -> bool:
-    name, results = key.partition("/dataloader_idx_")[0], trainer.fit_loop.epoch_loop.val_loop._results.values()
+    name = key.partition("/dataloader_idx_")[0]
+    results = trainer.fit_loop.epoch_loop.val_loop._results.values()
     return any(name in (each.meta.name, f"{each.meta.name}_epoch") for each in results)
 
 
@@ -120,7 +121,8 @@ def logged_for_the_epoch(trainer: Trainer) -> set[str]:
 
 def logged_metric(trainer: Trainer, key: str) -> object:
     """Return the object that was given to `self.log` for a key of `callback_metrics`."""
-    loop, name = trainer.fit_loop.epoch_loop, key.partition("/dataloader_idx_")[0]
+    loop = trainer.fit_loop.epoch_loop
+    name = key.partition("/dataloader_idx_")[0]
     results = [*loop.val_loop._results.values(), *loop._results.values()]
     return next((each.value for each in results if name in (each.meta.name, f"{each.meta.name}_epoch")), None)
 
@@ -144,7 +146,8 @@ def validation_is_scheduled(trainer: Trainer) -> bool:
     """Say whether a validation follows the batch that was just trained, in a run that nobody stops."""
     if batches_in_epoch(trainer) > trainer.fit_loop.epoch_loop.batch_progress.current.processed:  # type: ignore[attr-defined]
         return False  # The next batch has begun.
-    fetcher, stopping = trainer.fit_loop._data_fetcher, trainer.should_stop
+    fetcher = trainer.fit_loop._data_fetcher
+    stopping = trainer.should_stop
     trainer.should_stop = False
     try:
         return fetcher is not None and trainer.fit_loop.epoch_loop._should_check_val_fx(fetcher)
@@ -154,7 +157,8 @@ def validation_is_scheduled(trainer: Trainer) -> bool:
 
 def run_validation(trainer: Trainer, callbacks: list[Callback], epoch: int) -> None:
     """Run one whole validation as of that epoch. It has its own loop, so that no saved progress changes."""
-    epoch_loop, epochs = trainer.fit_loop.epoch_loop, trainer.fit_loop.epoch_progress.current
+    epoch_loop = trainer.fit_loop.epoch_loop
+    epochs = trainer.fit_loop.epoch_progress.current
     real = epoch_loop.val_loop
     spare = type(real)(trainer, real._trainer_fn, real._stage, verbose=False, inference_mode=False)
     spare._data_source = real._data_source

@@ -40,8 +40,10 @@ class Meeting:
 
     def all_come(self, topic: str) -> bool:
         """Say whether every rank comes with this topic within a few seconds. All ranks get the same answer."""
-        store, key = internals.key_value_store(), f"{self._prefix}/{topic}"
-        give_up, present = time.monotonic() + _WAIT_FOR_RANKS, store.add(key, 1)
+        store = internals.key_value_store()
+        key = f"{self._prefix}/{topic}"
+        give_up = time.monotonic() + _WAIT_FOR_RANKS
+        present = store.add(key, 1)
         while present < self._size and time.monotonic() < give_up:
             time.sleep(0.005)
             present = store.add(key, 0)
@@ -53,5 +55,6 @@ class Meeting:
 
     def posted(self, topic: str) -> str | None:
         """Return the latest message that any rank has left on a topic, without waiting for one."""
-        store, key = internals.key_value_store(), f"{self._prefix}/{topic}"
+        store = internals.key_value_store()
+        key = f"{self._prefix}/{topic}"
         return store.get(key).decode() if store.check([key]) else None

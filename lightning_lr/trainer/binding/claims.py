@@ -66,7 +66,8 @@ def _refuse_misspelt_group(claim: Claim, claims: list[Claim]) -> None:
 
 def _is_misspelling(typed: str, name: str) -> bool:
     """Say whether two names differ by a slip. Those that differ in a number, as blocks do, are meant to."""
-    typed, name = typed.strip().lower(), name.lower()
+    typed = typed.strip().lower()
+    name = name.lower()
     if re.findall(r"\d+", typed) != re.findall(r"\d+", name) or abs(len(typed) - len(name)) > 1:
         return False
     return SequenceMatcher(None, typed, name).ratio() >= _ALIKE

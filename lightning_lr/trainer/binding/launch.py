@@ -22,10 +22,13 @@ class Launch:
     """
 
     def __init__(self, trainer: Trainer, before_load: Callable[[Optimizer], None]) -> None:
-        self._trainer, self._before_load = trainer, before_load
+        self._trainer = trainer
+        self._before_load = before_load
         self._callbacks = [callback for callback, _ in specs_in(trainer)]
-        self.optimizers, self.claims = list(trainer.optimizers), claims.grant(trainer)
-        self.groups, self.counts = self._copy_groups(), [len(each.param_groups) for each in self.optimizers]
+        self.optimizers = list(trainer.optimizers)
+        self.claims = claims.grant(trainer)
+        self.groups = self._copy_groups()
+        self.counts = [len(each.param_groups) for each in self.optimizers]
         self.resumed = self.optimizers_loaded = False
         hooked = [optimizer for optimizer in self.optimizers if internals.takes_load_hooks(optimizer)]
         self._hooks = [optimizer.register_load_state_dict_pre_hook(self._on_load) for optimizer in hooked]
@@ -38,7 +41,8 @@ class Launch:
         return {(number, index): dict(group) for number, groups in numbered for index, group in enumerate(groups)}
 
     def _read_again(self) -> None:
-        self.groups, self.counts = self._copy_groups(), [len(each.param_groups) for each in self.optimizers]
+        self.groups = self._copy_groups()
+        self.counts = [len(each.param_groups) for each in self.optimizers]
         for claim in self.claims:
             claim.binding.read_again()
 
@@ -78,13 +82,16 @@ class Launch:
         self._agree_on_peaks()
 
     def _agree_on_peaks(self) -> None:
-        strategy, slots = self._trainer.strategy, [slot for claim in self.claims for slot in claim.binding.slots]
+        strategy = self._trainer.strategy
+        slots = [slot for claim in self.claims for slot in claim.binding.slots]
         agreed = strategy.broadcast([[slot.launched, slot.peak, slot.scale] for slot in slots])
         differs = False
         if len(agreed) == len(slots):  # The stages of a pipeline have groups of their own.
             for slot, (launched, peak, scale) in zip(slots, agreed, strict=True):
                 differs |= not math.isclose(slot.peak * slot.scale, peak * scale, rel_tol=1e-7)
-                slot.launched, slot.peak, slot.scale = launched, peak, scale
+                slot.launched = launched
+                slot.peak = peak
+                slot.scale = scale
         if strategy.reduce_boolean_decision(differs, all=False):
             peaks = ", ".join(f"{peak * scale:.4g}" for _, peak, scale in agreed[:4])
             warn(self._trainer, f"The ranks were launched with different peaks. All use those of rank zero ({peaks}).")

@@ -84,7 +84,8 @@ def _rates_of(optimizer: Optimizer) -> list[Any]:
 
 def take_over_plateau(engine: Engine, saved_schedulers: list[Any]) -> Event | None:
     """Continue a checkpoint's `ReduceLROnPlateau`. Its cuts are read off the rate that the optimizer has loaded."""
-    controller, held = engine.controller, engine.binding.read()
+    controller = engine.controller
+    held = engine.binding.read()
     found = [
         state for state in saved_schedulers if isinstance(state, dict) and {"best", "num_bad_epochs"} <= state.keys()
     ]
@@ -96,7 +97,8 @@ def take_over_plateau(engine: Engine, saved_schedulers: list[Any]) -> Event | No
     scale = held[highest] / uncut[highest] if 0 < held[highest] < uncut[highest] * (1 - 1e-6) else 1.0
     controller.adjust(PlateauCuts(scale))
     readings = Readings(num_cuts=round(math.log(scale, controller.plan.plateau.factor)))
-    best, fields = float(stock["best"]), Fields(stock, "lr_schedulers")
+    best = float(stock["best"])
+    fields = Fields(stock, "lr_schedulers")
     if math.isfinite(best) and controller.plan.plateau.mode in (None, stock.get("mode")):
         bad, resting = (fields.count(key) if key in fields else 0 for key in ("num_bad_epochs", "cooldown_counter"))
         readings = Readings(best, bad, resting, count=1, num_cuts=readings.num_cuts, mode=stock.get("mode", "min"))

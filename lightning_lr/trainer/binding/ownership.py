@@ -32,7 +32,8 @@ def given_up(launch: Launch, states: dict[str, Any]) -> list[GivenUp]:
             slot = _slot_at(launch, group.place, hyperparameter)
             if slot is None or slot.address in owned:
                 continue
-            was, launched = saved.rule.values[group.place], group.peak / (slot.scale or 1)
+            was = saved.rule.values[group.place]
+            launched = group.peak / (slot.scale or 1)
             if group.place in launch.groups and group.place not in late_groups.load(saved.loop):
                 now = float(held(launch.groups[group.place], hyperparameter))
                 # An optimizer that is used for a second fit still holds the scheduled value.

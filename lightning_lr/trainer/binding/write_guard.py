@@ -19,7 +19,8 @@ class WriteGuard:
     """Writes the values of one rule, and undoes what other code writes in their place."""
 
     def __init__(self, trainer: Trainer, engine: Engine, saved: Saved | None) -> None:
-        self._trainer, self._engine = trainer, engine
+        self._trainer = trainer
+        self._engine = engine
         self.handed_to_swa = saved is not None and saved.handed_to_swa and other_callbacks.find_swa(trainer) is not None
         self.is_behind = False  # The optimizer does not hold the values of the next update yet.
         self._updates = 0  # In this fit.
@@ -36,7 +37,8 @@ class WriteGuard:
 
     def give_warning(self) -> None:
         """Warn of another writer, if that is still to be done."""
-        warning, self._warning = self._warning, None
+        warning = self._warning
+        self._warning = None
         if warning is not None:
             warn(self._trainer, warning, topic=f"other writer of {self._engine.binding.slots[0].address}")
 

@@ -61,7 +61,8 @@ class BatchReader:
         if not plain:
             raise UnclearCountError("it holds no tensor")
         if other := next((each for each in plain if each.size != plain[0].size), None):
-            first, second = self._name(plain[0].path), self._name(other.path)
+            first = self._name(plain[0].path)
+            second = self._name(other.path)
             raise UnclearCountError(f"{first} has {plain[0].size} entries, and {second} has {other.size}")
         if any(each.size > _MOST_FIELDS and _are_alike(_part(batch, each.path)) for each in sizes if not each.is_plain):
             raise UnclearCountError("it has a list of like tensors, which may be samples or fields")

@@ -131,7 +131,8 @@ class BudgetClock:
 
     def check_warmup(self, controller: Controller, progress: Progress) -> None:
         """Warn if the one update that led to `progress` has used up nearly all of the warmup."""
-        baseline, before = controller.baseline, controller.progress.consumed
+        baseline = controller.baseline
+        before = controller.progress.consumed
         if self.meter is None or baseline.interval == "step" or controller.kept_warmup is not None:
             return
         gone = min(progress.consumed, baseline.curve.warmup) - before

@@ -26,7 +26,8 @@ class Counter:
     """Counts the training batches of one fit, and says what it has counted in the first."""
 
     def __init__(self, trainer: Trainer, budget: Budget) -> None:
-        self._trainer, self._budget = trainer, budget
+        self._trainer = trainer
+        self._budget = budget
         self._topic = f"count of {budget!r}"
         self._loaders: Any = None
         self._readers: dict[tuple[Any, ...], BatchReader] = {}  # By the keys that lead to a loader.
@@ -49,7 +50,8 @@ class Counter:
     def _by_default(self, batch: Any) -> Any:
         loaders = self._trainer.train_dataloader
         if loaders is not self._loaders:
-            self._loaders, self._readers = loaders, {}
+            self._loaders = loaders
+            self._readers = {}
         return self._of_part(batch, loaders, ())
 
     def _of_part(self, batch: Any, loaders: Any, path: tuple[Any, ...]) -> Any:

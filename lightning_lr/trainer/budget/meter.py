@@ -47,7 +47,10 @@ class Meter:
     """Adds up the counts of the batches. Counts on several ranks or on a device are estimated between settlings."""
 
     def __init__(self, trainer: Trainer, budget: Budget, timer: Timer | None = None) -> None:
-        self._trainer, self.budget, self.size, self.unit = trainer, budget, budget._total, budget._unit
+        self._trainer = trainer
+        self.budget = budget
+        self.size = budget._total
+        self.unit = budget._unit
         replicas = (trainer.distributed_sampler_kwargs or {}).get("num_replicas", trainer.world_size)
         self._ranks = trainer.world_size
         self._copies = 1 if self.unit == "second" else trainer.world_size // replicas  # Tensor-parallel ranks.
@@ -73,7 +76,8 @@ class Meter:
             return False
         lost = saved.settled + saved.carried - self._tally.settled
         if has_started_again := lost > self._tally.settled:
-            self.size, self._tally = round(self.size + lost, 3), Tally(self._tally.settled + lost)
+            self.size = round(self.size + lost, 3)
+            self._tally = Tally(self._tally.settled + lost)
         return has_started_again
 
     def __str__(self) -> str:
@@ -93,11 +97,13 @@ class Meter:
 
         This is a collective call at the first batch, at every tenth, and when the budget seems spent.
         """
-        counted, self._in_batch = self._batch_count(), 0
+        counted = self._batch_count()
+        self._in_batch = 0
         if self.unit == "second":
             self._last_time += float(counted)
         self._own = self._own + counted
-        first, self._first_batch = self._first_batch, False
+        first = self._first_batch
+        self._first_batch = False
         self._tally = tally = self._tally._replace(unsettled_batches=self._tally.unsettled_batches + 1)
         if first and tally.mean and tally.ranks == self._ranks:
             # A resume keeps the saved run's estimates, unless they show that the batches have changed.
@@ -117,7 +123,9 @@ class Meter:
 
     def _settle(self, alone: bool) -> None:
         """Replace the estimates with the real counts. With `alone`, only this batch is a guide to the next ones."""
-        tally, counted, self._own = self._tally, self._over_ranks(self._own), 0
+        tally = self._tally
+        counted = self._over_ranks(self._own)
+        self._own = 0
         mean = counted if alone else (tally.carried + counted) / tally.unsettled_batches
         even = alone or (tally.even and mean == tally.mean)
         self._tally = Tally(tally.settled + tally.carried + counted, 0, mean, 0, even, self._ranks)
@@ -127,8 +135,10 @@ class Meter:
 
         `ahead` says that the running batch has been trained.
         """
-        tally, alone = self._tally, self._ranks == 1
-        own, batches = self._own + (self._batch_count() if ahead else 0), tally.unsettled_batches + ahead
+        tally = self._tally
+        alone = self._ranks == 1
+        own = self._own + (self._batch_count() if ahead else 0)
+        batches = tally.unsettled_batches + ahead
         carried = tally.carried + self._over_ranks(own) if alone or on_all_ranks else batches * tally.mean
         return tally._replace(
             unsettled_batches=batches, carried=carried, even=tally.even and carried == batches * tally.mean

@@ -134,13 +134,16 @@ class ActiveRule:
     @property
     def ending(self) -> str | None:
         """Why this rule ends the run, or None if it does not."""
-        controller, budget = self.controller, self.controller.plan.run.budget
+        controller = self.controller
+        budget = self.controller.plan.run.budget
         if budget is not None and self.rule.budget is not None and controller.progress.consumed >= budget:
             return "budget" if controller.cooling is None else "cooldown"
         return "schedule" if self.has_ended_at_zero else controller.ending
 
     def start(self) -> None:
-        controller, binding, step = self.controller, self.engine.binding, self.controller.progress.step
+        controller = self.controller
+        binding = self.engine.binding
+        step = self.controller.progress.step
         if self.rule.may_end_the_run:
             probe.require("ending a run", self._trainer)
         if self.monitor is not None:
@@ -212,7 +215,9 @@ class ActiveRule:
             self.guard.is_behind = True
 
     def advance(self, earlier: Position) -> None:
-        controller, before, position = self.controller, earlier.progress, self._tracker.position
+        controller = self.controller
+        before = earlier.progress
+        position = self._tracker.position
         self.guard.undo_other_writes()
         if position.progress.step != before.step:
             self.guard.count_update()
@@ -232,7 +237,8 @@ class ActiveRule:
 
     def limits(self) -> Run:
         """Return the run as the Trainer bounds it, whatever `total_steps` says."""
-        sizes, epoch = self.controller.plan.run.epoch_sizes, self._tracker.position.progress.epoch
+        sizes = self.controller.plan.run.epoch_sizes
+        epoch = self._tracker.position.progress.epoch
         return self.clock.run(self.run_length.measure(self.rule.interval, None, sizes, epoch))
 
     def expected_steps(self) -> int | None:
@@ -244,7 +250,9 @@ class ActiveRule:
 
     def replan(self, *, epoch_ended: bool) -> None:
         """Compare the run with the plan, and follow the run where it differs."""
-        controller, progress, planned = self.controller, self.controller.progress, self.controller.plan.run
+        controller = self.controller
+        progress = self.controller.progress
+        planned = self.controller.plan.run
         if self.guard.handed_to_swa or (self.engine.change_of_plan and self.rule.on_change == "keep"):
             return
         past = self.run_length.real_past(planned, progress) if epoch_ended else planned.epoch_sizes

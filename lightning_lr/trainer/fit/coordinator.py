@@ -78,10 +78,12 @@ class Coordinator:
 
     def load_checkpoint(self, loaded: dict[str, Any], *, for_training: bool = True) -> None:
         if for_training:
-            self._reloaded, self._best_weights = self.fit is not None, BestWeights(loaded)
+            self._reloaded = self.fit is not None
+            self._best_weights = BestWeights(loaded)
         elif self.claims:
             return  # A test after the fit leaves its states alone.
-        self._states, self._saved_schedulers = checkpoint.states_in(loaded), loaded.get("lr_schedulers") or []
+        self._states = checkpoint.states_in(loaded)
+        self._saved_schedulers = loaded.get("lr_schedulers") or []
 
     def load_state(self, key: str, state: dict[str, Any]) -> None:
         if key not in self._states or self._trainer is not None:  # Testing a checkpoint needs no readable state.
@@ -166,7 +168,10 @@ class Coordinator:
         if self._reloaded:
             for rule in fit.rules:
                 rule.engine.take_found_peaks()
-        self._states, self._launch, self.fit, self._reloaded = fit.stop(for_good=False), None, None, False
+        self._states = fit.stop(for_good=False)
+        self._launch = None
+        self.fit = None
+        self._reloaded = False
         renewed = self.bind(callback)
         renewed.take_over_from(launch, fit.last_used)
         self.fit = Fit(self._trainer, renewed, self._states, self._best_weights, self._unsynced, PeakChoice())
@@ -179,7 +184,8 @@ class Coordinator:
 
     def close(self) -> None:
         """Take the states while the Trainer's loops can still be asked, for checkpoints saved later."""
-        fit, self.fit = self.fit, None
+        fit = self.fit
+        self.fit = None
         if fit is not None:
             self._states = fit.stop(for_good=True)
         if self._launch is not None:

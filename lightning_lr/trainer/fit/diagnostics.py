@@ -18,7 +18,9 @@ _FAR = 0.1  # As a share of the planned length.
 
 def check_plan(trainer: Trainer, rule: ActiveRule) -> None:
     """Refuse a plan that cannot do what the user meant. The saved plan of a run that is under way goes on."""
-    controller, warmup, saved = rule.controller, rule.rule.new_group_warmup, rule.earlier
+    controller = rule.controller
+    warmup = rule.rule.new_group_warmup
+    saved = rule.earlier
     limits = rule.limits()
     is_new = (
         saved is None or saved.schedule != controller.plan.schedule.to_dict() or saved.run.interval != limits.interval
@@ -57,7 +59,8 @@ def tell_of_lost_rule(trainer: Trainer, rules: list[ActiveRule], message: str) -
 
 def _has_only_other_epochs(rule: ActiveRule) -> bool:
     """Say whether the size of an epoch is all that a resume has changed, as other devices do."""
-    saved, plan = rule.earlier, rule.controller.plan
+    saved = rule.earlier
+    plan = rule.controller.plan
     if saved is None or saved.run.epoch_sizes == plan.run.epoch_sizes or not rule.engine.change_of_plan:
         return False
     same_limit = saved.run.total_epochs == plan.run.total_epochs or saved.run.total_steps == plan.run.total_steps
@@ -78,10 +81,12 @@ def tell_of_finished_run(rule: ActiveRule) -> None:
 
 def check_resume(trainer: Trainer, rule: ActiveRule, optimizers_loaded: bool) -> None:
     """Warn if the first value of a resume jumps from the checkpoint's. Call it before that value is written."""
-    controller, binding = rule.controller, rule.engine.binding
+    controller = rule.controller
+    binding = rule.engine.binding
     if rule.engine.change_of_plan or rule.leaves_cooldown or rule.guard.handed_to_swa:
         return
-    progress, first = controller.progress, controller.values()
+    progress = controller.progress
+    first = controller.values()
     held = rule.engine.held_values()
     joining = [e["group"] for e in controller.events if e["kind"] == "group_joined" and e["step"] == progress.step]
     if (
@@ -90,7 +95,8 @@ def check_resume(trainer: Trainer, rule: ActiveRule, optimizers_loaded: bool) ->
         held |= rule.earlier.values
     nearby = [_values_near(controller, shift) for shift in (-1, 1)]
     for group, slot, value, *neighbours in zip(controller.groups, binding.slots, first, *nearby, strict=True):
-        was, move = held[group.place], max(abs(neighbour - value) for neighbour in neighbours)
+        was = held[group.place]
+        move = max(abs(neighbour - value) for neighbour in neighbours)
         from_checkpoint = (optimizers_loaded or was != slot.peak) and group.name not in joining
         if from_checkpoint and abs(was - value) > move + 1e-6 * max(was, value):
             message = (
@@ -159,8 +165,10 @@ def _warn_of_other_budget(trainer: Trainer, rule: ActiveRule, when: str) -> None
 def check_end_of_fit(trainer: Trainer, rules: list[ActiveRule]) -> None:
     ended_otherwise = any(rule.controller.cooling or rule.guard.handed_to_swa or rule.ending for rule in rules)
     for rule in rules:
-        controller, binding = rule.controller, rule.engine.binding
-        cooling, plateau = controller.cooling, controller.plan.plateau
+        controller = rule.controller
+        binding = rule.engine.binding
+        cooling = controller.cooling
+        plateau = controller.plan.plateau
         if cooling is not None and not cooling.finished:
             say("The run ended before its cooldown did. Resume it with a higher limit to finish.")
         elif any(other.ending == "budget" for other in rules) and not rule.ending and controller.plan.needs_total:
@@ -184,11 +192,14 @@ def check_end_of_fit(trainer: Trainer, rules: list[ActiveRule]) -> None:
 
 def describe_other_length(controller: Controller, last_tick: float) -> str | None:
     """Return a sentence if the run ends far from where its schedule does."""
-    run, length = controller.plan.run, controller.baseline.curve.length
+    run = controller.plan.run
+    length = controller.baseline.curve.length
     if run.total is not None and controller.plan.needs_total:
-        planned, off = run.total, abs(last_tick - run.total)
+        planned = run.total
+        off = abs(last_tick - run.total)
     elif length is not None:
-        planned, off = math.ceil(length), length - last_tick
+        planned = math.ceil(length)
+        off = length - last_tick
     else:
         return None
     if off <= max(_FAR * planned, 1):

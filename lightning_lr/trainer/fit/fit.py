@@ -174,7 +174,8 @@ class Fit:
 
     def _mend_epoch_count(self) -> None:
         if self._saved_position is not None and self._launch.resumed:
-            epochs_done, in_batch = self.tracker.position.progress.epoch, self.tracker.has_seen_a_batch
+            epochs_done = self.tracker.position.progress.epoch
+            in_batch = self.tracker.has_seen_a_batch
             epoch_counters.uncount_extra_epoch(self._trainer, epochs_done, in_batch=in_batch)
 
     def on_first_batch(self) -> None:
@@ -203,7 +204,8 @@ class Fit:
         self.log.show()
 
     def _compare_batch_with_plan(self) -> None:
-        batches, expected = internals.batches_in_epoch(self._trainer), self.run_length.experience.batches
+        batches = internals.batches_in_epoch(self._trainer)
+        expected = self.run_length.experience.batches
         if batches == 1 or self.tracker.position.processed == self._first_processed:
             self.run_length.read_loader()  # The Trainer's limits and accumulation may have been changed too.
         elif expected is not None and batches > expected:
@@ -222,7 +224,8 @@ class Fit:
 
     def after_request(self) -> None:
         """Let a request from a hook that comes after ours still reach the update of this batch."""
-        trainer, tracker = self._trainer, self.tracker
+        trainer = self._trainer
+        tracker = self.tracker
         is_in_batch = (
             tracker.phase is Phase.IN_BATCH and internals.batches_processed(trainer) == tracker.position.processed
         )
@@ -336,7 +339,8 @@ class Fit:
 
     def state_of(self, rule: ActiveRule, on_all_ranks: bool) -> dict[str, Any]:
         """Return a rule's state. A signal, an error or an earlier callback may ask between an update and our hook."""
-        trainer, tracker = self._trainer, self.tracker
+        trainer = self._trainer
+        tracker = self.tracker
         position = tracker.position_after(
             internals.batches_processed(trainer), trainer.global_step, trainer.is_last_batch
         )

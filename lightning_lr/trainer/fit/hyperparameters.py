@@ -87,7 +87,8 @@ def log_plans(trainer: Trainer, rules: list[ActiveRule], in_tensorboard: list[Pl
 
 def _plan_of(rule: ActiveRule) -> dict[str, Any]:
     controller = rule.controller
-    plan, run = controller.plan, controller.plan.run
+    plan = controller.plan
+    run = controller.plan.run
     flat = {"name": type(plan.schedule).__name__.lstrip("_"), **_arguments(plan.schedule)}
     if "factory" in flat:
         flat["name"] = flat["factory"].partition("(")[0]

@@ -24,7 +24,8 @@ class IdleWatch:
     @property
     def _is_in_charge(self) -> bool:
         """Whether the curves decide every rate, and nobody has asked for what they give at their end."""
-        rules, trainer = self._rules, self._trainer
+        rules = self._rules
+        trainer = self._trainer
         groups = sum(len(optimizer.param_groups) for optimizer in trainer.optimizers)
         if not rules or sum(len(rule.engine.binding.slots) for rule in rules) < groups:
             return False
@@ -53,13 +54,15 @@ class IdleWatch:
         if self._run_length.may_end_sooner and idle[-1]:  # If the run does get that far, it ends there.
             last_learning = max((index for index, is_idle in enumerate(idle) if not is_idle), default=0)
             idle[last_learning:] = [False] * (len(idle) - last_learning)
-        controller, saved = self._rules[0].controller, self._rules[0].earlier
+        controller = self._rules[0].controller
+        saved = self._rules[0].earlier
         goes_on = saved is not None and saved.run.planned.total == controller.plan.run.planned.total
         return foresight.judge_idle(controller, ends[0], idle, goes_on=goes_on)
 
     def _end_of(self, rule: ActiveRule) -> float | None:
         """Return where the rule stops setting the rate, in its run's unit, if that is known."""
-        limits, swa = rule.limits(), other_callbacks.find_swa(self._trainer)
+        limits = rule.limits()
+        swa = other_callbacks.find_swa(self._trainer)
         if swa is None or limits.end is None or limits.budget is not None:
             return limits.budget or limits.end
         if limits.epoch_sizes:
@@ -88,7 +91,8 @@ class IdleWatch:
             self._trainer.should_stop = True
 
     def _would_stay_idle(self, rule: ActiveRule) -> bool:
-        controller, end = rule.controller, self._end_of(rule)
+        controller = rule.controller
+        end = self._end_of(rule)
         position = controller.progress.tick(controller.plan.run.unit)
         if end is not None and end - position <= max(foresight.MOST_IDLE * end, 1):
             return False
@@ -101,7 +105,8 @@ def _has_a_peak(rule: ActiveRule) -> bool:
 
 
 def _ends_at_zero(rule: ActiveRule) -> bool:
-    controller, length = rule.controller, rule.controller.baseline.curve.length
+    controller = rule.controller
+    length = rule.controller.baseline.curve.length
     return length is not None and foresight.is_idle_at(controller, controller.plan.run.position(length))
 
 

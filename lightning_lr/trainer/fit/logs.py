@@ -71,7 +71,8 @@ class RateLog:
         for store in internals.metric_stores(self._trainer):
             for name in self._values():
                 store.pop(name, None)
-        self._used, self._in_bar = [], []
+        self._used = []
+        self._in_bar = []
         for engine in self._engines:
             peaks = engine.controller.baseline.peaks
             shown = range(len(peaks)) if len(peaks) <= _MOST_IN_BAR else [peaks.index(max(peaks))]
@@ -100,14 +101,16 @@ class RateLog:
 
     def _before_read(self) -> None:
         if not self._in_callback_metrics:
-            self._in_callback_metrics, values = True, self._values()
+            values = self._values()
+            self._in_callback_metrics = True
             tensors = torch.tensor(list(values.values()), dtype=torch.float64, device="cpu").unbind()
             internals.metric_stores(self._trainer)[0].update(zip(values, tensors, strict=True))
 
     @contextlib.contextmanager
     def _around_logging(self, theirs: dict[str, Any]) -> Iterator[None]:
         """Let the values travel in the call that logs the loss. Where there is no such call, log them alone."""
-        trainer, loggers = self._trainer, self._trainer.loggers
+        trainer = self._trainer
+        loggers = self._trainer.loggers
         values = self._values() if loggers and self._is_due(theirs) else {}
         if not values:
             yield

@@ -165,7 +165,8 @@ class RunLength:
 
     def real_past(self, run: Run, progress: Progress) -> EpochSizes:
         """Return the run's epoch sizes, with the real size of the epoch that has just ended."""
-        epoch, steps = progress.epoch, int(progress.epoch_start)
+        epoch = progress.epoch
+        steps = int(progress.epoch_start)
         earlier = int(run.step_at(epoch - 1)) if run.epoch_sizes and epoch else None
         if earlier is not None and earlier <= steps:
             return _joined(run.epoch_sizes, epoch - 1, ((0, steps - earlier),))
@@ -175,7 +176,8 @@ class RunLength:
         return _joined(((0, even),), epoch - 1, ((0, steps - even * (epoch - 1)),))
 
     def _step_limit(self) -> int | None:
-        limit, updates = _whole(self._trainer.max_steps), self.experience.updates_per_batch
+        limit = _whole(self._trainer.max_steps)
+        updates = self.experience.updates_per_batch
         if limit is None or not self.counts_batches:
             return limit
         return math.ceil(limit / updates - 1e-9) if updates else None
@@ -195,7 +197,9 @@ class RunLength:
         return tuple((int(epoch), batches) for epoch, batches in sorted(by_epoch.items()))
 
     def _epoch_sizes(self) -> EpochSizes:
-        trainer, batches, updates = self._trainer, self.experience.batches, self.experience.updates_per_batch
+        trainer = self._trainer
+        batches = self.experience.batches
+        updates = self.experience.updates_per_batch
         if batches is None:
             return ()
         if self._manual:
@@ -212,7 +216,8 @@ class RunLength:
 
         In a validation, Lightning's count is one short.
         """
-        epoch, run = self._trainer.current_epoch, Run(epoch_sizes=self._epoch_sizes())
+        epoch = self._trainer.current_epoch
+        run = Run(epoch_sizes=self._epoch_sizes())
         return epoch + 1 if run.epoch_sizes and step == run.step_at(epoch + 1) else epoch
 
 

@@ -70,8 +70,10 @@ class LoopTracker:
     """Turns hooks into events, each exactly once, however many callbacks forward them or a resume repeats them."""
 
     def __init__(self, listener: Listener, position: Position, counts_batches: bool = False) -> None:
-        self._listener, self._counts_batches = listener, counts_batches
-        self.position, self.phase = position, Phase.BEFORE_EPOCH
+        self._listener = listener
+        self._counts_batches = counts_batches
+        self.position = position
+        self.phase = Phase.BEFORE_EPOCH
         self.has_seen_a_batch = False
 
     def epoch_start(self) -> None:
@@ -122,5 +124,6 @@ class LoopTracker:
         self._listener.on_epoch_hooks()
 
     def _move_to(self, position: Position, epoch_end: EpochEnd | None) -> None:
-        before, self.position = self.position, position
+        before = self.position
+        self.position = position
         self._listener.on_progress(before, epoch_end)

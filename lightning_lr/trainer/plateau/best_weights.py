@@ -76,7 +76,8 @@ class BestWeights:
         due = [best for key in keys if (best := self._kept.get(key)) is not None and best.is_due]
         if due:
             state.restore(due[0].own(trainer))
-            self._latest, self.restores = None, self.restores + 1
+            self._latest = None
+            self.restores += 1
         for best in self._kept.values():
             best.is_due = False
         return bool(due)

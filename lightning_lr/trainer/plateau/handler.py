@@ -29,15 +29,21 @@ class PlateauHandler:
         state: TrainingState,
         cools: bool,
     ) -> None:
-        self._trainer, self._key, self._controller, self._plateau = trainer, key, controller, plateau
-        self._best_weights, self._training_state, self._cools = best_weights, state, cools
+        self._trainer = trainer
+        self._key = key
+        self._controller = controller
+        self._plateau = plateau
+        self._best_weights = best_weights
+        self._training_state = state
+        self._cools = cools
         self.saw_abandoned_loss = False  # Since the last reading, recovery has dropped a step with a far higher loss.
         self._direction: Direction | None = None
         self._knows_direction = False
 
     def start(self) -> None:
         """Find the best weights of the run that is resumed."""
-        monitor, best = self._plateau.monitor, self._controller.readings.very_best
+        monitor = self._plateau.monitor
+        best = self._controller.readings.very_best
         if self._plateau.restore_best:
             probe.require("restore_best", self._trainer)
             other_callbacks.refuse_hidden_state(self._trainer, "Plateau(restore_best=True)")
@@ -50,7 +56,8 @@ class PlateauHandler:
                 )
 
     def handle(self, metric: float, batches: int) -> Decision:
-        controller, monitor = self._controller, self._plateau.monitor
+        controller = self._controller
+        monitor = self._plateau.monitor
         if self._is_spoiled(metric):
             warn(
                 self._trainer,
@@ -74,7 +81,8 @@ class PlateauHandler:
 
     def _find_direction(self) -> Direction | None:
         """Return the metric's direction. The ranks agree on it at the first reading, since only some may log it."""
-        monitor, mode = self._plateau.monitor, self._plateau.mode
+        monitor = self._plateau.monitor
+        mode = self._plateau.mode
         if not self._knows_direction:
             self._knows_direction = True
             self._direction = plateau_checks.direction_in(self._trainer, monitor)
@@ -86,8 +94,10 @@ class PlateauHandler:
 
     def _is_spoiled(self, metric: float) -> bool:
         """Say whether a training metric has failed to improve, and may owe that to batches that made no update."""
-        abandoned, self.saw_abandoned_loss = self.saw_abandoned_loss, False
-        controller, recovery = self._controller, self._controller.adjustment(Recovery)
+        abandoned = self.saw_abandoned_loss
+        self.saw_abandoned_loss = False
+        controller = self._controller
+        recovery = self._controller.adjustment(Recovery)
         if recovery is None or controller.ignores_readings():
             return False
         if internals.logged_by_validation(self._trainer, self._plateau.monitor):

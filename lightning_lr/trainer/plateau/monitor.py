@@ -87,7 +87,8 @@ class Monitor:
 
     def _is_epoch_mean(self) -> bool:
         """Say whether training logs the metric by epoch. Until the epoch ends, its key may hold the last batch's."""
-        trainer, monitor = self._trainer, self._plateau.monitor
+        trainer = self._trainer
+        monitor = self._plateau.monitor
         own = monitor in internals.logged_for_the_epoch(trainer) and not internals.logged_by_validation(
             trainer, monitor
         )
@@ -111,7 +112,9 @@ class Monitor:
 
     def save(self, position: Position, counts: bool, on_all_ranks: bool) -> dict[str, Any]:
         """Return the state for a checkpoint, with any reading that a resume would lose. It changes nothing."""
-        trainer, due, reading = self._trainer, None, None
+        trainer = self._trainer
+        due = None
+        reading = None
         after_batch = self._tracker.phase is Phase.AFTER_BATCH or position.batches != self._tracker.position.batches
         epoch_just_ended = after_batch and position.epoch_batches == 0
         if counts and after_batch and internals.validation_is_scheduled(trainer):
@@ -156,7 +159,8 @@ class Monitor:
         return _Sighting(total / fresh_ranks if fresh_ranks else None, logging_ranks > 0, scalar_ranks == logging_ranks)
 
     def _read(self, last_chance: bool) -> bool:
-        sighting, monitor = self._look(), self._plateau.monitor
+        sighting = self._look()
+        monitor = self._plateau.monitor
         self._latest = self._trainer.callback_metrics.get(monitor)
         if not sighting.scalar:
             raise ValueError(
@@ -183,7 +187,8 @@ class Monitor:
             self._report_absent(strict=self._plateau.strict and self._streak is not None)
 
     def _report_absent(self, *, strict: bool) -> None:
-        monitor, keys = self._plateau.monitor, list(self._trainer.callback_metrics)
+        monitor = self._plateau.monitor
+        keys = list(self._trainer.callback_metrics)
         listed = ", ".join(keys[:50]) or "none"
         message = (
             f"Plateau monitors {monitor!r}, which was not logged.{checks.suggestion(monitor, keys)} The logged "

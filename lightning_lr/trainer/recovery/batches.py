@@ -18,7 +18,8 @@ class _Parked:
     """A tensor on the host that knows its device."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self.tensor, self.device = tensor.cpu(), tensor.device
+        self.tensor = tensor.cpu()
+        self.device = tensor.device
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,8 @@ def training_loss(trainer: Trainer, outputs: Any) -> float | None:
 @torch.no_grad()
 def norms(tensors: Iterable[Tensor]) -> list[Tensor]:
     """Return a few norms whose own norm is that of this rank's parts of the tensors. It does not wait."""
-    large, small = [], defaultdict(list)
+    large = []
+    small = defaultdict(list)
     for each in tensors:
         if type(each) not in (Tensor, nn.Parameter) or each.is_sparse:
             large.append(local(each.coalesce().values() if each.is_sparse else each))

@@ -36,7 +36,8 @@ class Inspector:
     """Keeps the latest batches, and replays them to answer questions. Each question is a collective call."""
 
     def __init__(self, trainer: Trainer, state: TrainingState) -> None:
-        self._trainer, self._training_state = trainer, state
+        self._trainer = trainer
+        self._training_state = state
         self.recent: deque[KeptBatch] = deque(maxlen=BATCHES_COMPARED)
         self._of_this_step: deque[KeptBatch] = deque(maxlen=_MOST_BATCHES_OF_A_STEP)
         self._last_applied: KeptBatch | None = None
@@ -97,7 +98,8 @@ class Inspector:
 
     def cause_of_skip(self, losses: list[float]) -> Evidence:
         """Find the batch and the module at fault. `losses` are this rank's in this step, in case no replay tells."""
-        trainer, batches = self._trainer, list(self._of_this_step)
+        trainer = self._trainer
+        batches = list(self._of_this_step)
         if self.can_replay:
             with self._unless_impossible():
                 found = evidence.of_batches(
@@ -124,7 +126,8 @@ class Inspector:
         """
         if self.can_replay:
             with self._unless_impossible():
-                replay, newest = self._start_replay(), list(self.recent)
+                replay = self._start_replay()
+                newest = list(self.recent)
                 present = replay.losses(newest)
                 for saved in candidates if first_loss is not None or math.inf in present else ():
                     then = replay.losses(newest, saved.state)

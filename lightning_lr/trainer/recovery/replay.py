@@ -93,7 +93,8 @@ class Replay:
 
     def run(self, batch: KeptBatch, loss_scale: float = 1.0) -> Result:
         """Run one batch, at its own step and from its own random state."""
-        trainer, model = self._trainer, self._trainer.lightning_module
+        trainer = self._trainer
+        model = self._trainer.lightning_module
         self._gradients.drop()
         self._step.restore(batch.step)
         self._random_state.restore(batch.random_state)

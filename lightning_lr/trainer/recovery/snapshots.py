@@ -46,7 +46,8 @@ class Snapshots:
             del self._latest[1 if self._latest[1].during_a_rise else 0]
 
     def clear(self) -> None:
-        self._latest, self._first = [], None
+        self._latest = []
+        self._first = None
 
     def add(self, saved: SavedStep) -> None:
         self._latest.append(saved)

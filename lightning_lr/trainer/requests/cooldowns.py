@@ -61,12 +61,14 @@ class CooldownTrigger:
         return other_callbacks.fewest_steps(self._trainer, self.limits)
 
     def _check_length(self, progress: Progress) -> str:
-        cooldown, step = self._cooldown, int(progress.step)
+        cooldown = self._cooldown
+        step = int(progress.step)
         if cooldown.when == "resume" and step == 0:
             raise ValueError('Cooldown(when="resume") branches from a checkpoint, and none was given: pass ckpt_path.')
         if self.limits.budget is None:
             return self._check_steps(step)
-        amount, left = cooldown._amount(self.limits), self.limits.budget - progress.consumed
+        amount = cooldown._amount(self.limits)
+        left = self.limits.budget - progress.consumed
         if amount > left and (cooldown.when == "resume" or step == 0):
             raise ValueError(
                 f"A cooldown of {amount:g} {self.limits.interval}s does not fit into the {left:g} that are left of the "
@@ -75,7 +77,8 @@ class CooldownTrigger:
         return f"cooldown of {amount:g} {self.limits.interval}s on {cooldown.when}"
 
     def _check_steps(self, step: int) -> str:
-        cooldown, limit = self._cooldown, self.limits.total_steps
+        cooldown = self._cooldown
+        limit = self.limits.total_steps
         with converting_to_steps(cooldown):
             steps = cooldown._steps(self.limits, step)
         must_fit = (cooldown.when == "resume" or step == 0) and not other_callbacks.is_dev_run(self._trainer)
@@ -108,16 +111,20 @@ class CooldownTrigger:
         self, rule: Controller | SavedRule, progress: Progress, reason: str, values: dict[Place, float] | None = None
     ) -> None:
         """Start the cooldown from `values`, which by default are those of the rule."""
-        cooldown, limits, step = self._cooldown, self.limits, int(progress.step)
+        cooldown = self._cooldown
+        limits = self.limits
+        step = int(progress.step)
         values = rule.start_values(Turn.COOLDOWN) if values is None else values
         if limits.budget is not None:
-            wanted, unit = cooldown._amount(limits), f"{limits.interval}s"
+            wanted = cooldown._amount(limits)
+            unit = f"{limits.interval}s"
             amount = max(min(wanted, limits.budget - progress.consumed), 1e-9)
             if amount < wanted:
                 warn_of_length(self._trainer, f"The cooldown is cut to {amount:g} {unit}, to end with the budget.")
             cooling = replace(cooldown._from(values, step, amount), consumed=progress.consumed, unit=unit)
         else:
-            steps, limit = cooldown._steps(limits, step), limits.total_steps
+            steps = cooldown._steps(limits, step)
+            limit = limits.total_steps
             if step + steps < (end := min(self._earliest_end(), limit or math.inf)):
                 steps = int(end - step)
                 say(f"{other_callbacks.describe_minimum(self._trainer)}, so the cooldown lasts until step {end}.")
@@ -142,7 +149,8 @@ class CooldownTrigger:
         if cooldown.when == "deadline":
             now = elapsed(self._trainer)
             if (left := self._max_time - now) <= cooldown._seconds(self._max_time):
-                values, step = controller.start_values(Turn.COOLDOWN), controller.progress.step
+                values = controller.start_values(Turn.COOLDOWN)
+                step = controller.progress.step
                 cooling = cooldown._from(values, step, max(left, 1e-9), now)
                 announce(controller.begin_cooldown(cooling, "max_time is running out"))
 

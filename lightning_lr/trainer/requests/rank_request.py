@@ -18,7 +18,8 @@ class RankRequest:
     """
 
     def __init__(self, trainer: Trainer, step: float, saved: Any = None) -> None:
-        self._trainer, self._own = trainer, saved
+        self._trainer = trainer
+        self._own = saved
         self._meeting = Meeting(trainer) if trainer.world_size > 1 and torch.distributed.is_initialized() else None
         self._round = 0  # It goes up when all ranks act on something newer than whatever has been posted.
         self._step = step
@@ -31,14 +32,17 @@ class RankRequest:
 
     def drop_earlier(self) -> None:
         """Forget every wish so far. Call it on all ranks."""
-        self._own, self._round = None, self._round + 1
+        self._own = None
+        self._round += 1
 
     def due(self, batches: int, step: float) -> Any:
         """Return the wish that all ranks act on now, or None. Call it on all ranks before each batch."""
-        wish, self._own = self._own, None
+        wish = self._own
+        self._own = None
         if self._meeting is None:
             return wish
-        moved, self._step = step != self._step, step
+        moved = step != self._step
+        self._step = step
         self._updates += moved
         posted = self._posted(self._updates) if moved and self._updates % POLL_EVERY == 0 else None
         if wish is not None and self._meeting.all_come(f"{self._round}/{batches}/{self._trainer.global_step}/{wish}"):

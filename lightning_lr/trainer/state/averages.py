@@ -22,7 +22,8 @@ class Averages:
         """Refuse a wrong declaration, and name each callback that seems to keep weights without declaring them."""
         trainer = self._trainer
         for callback in other_callbacks.callbacks_of(trainer):
-            names, title = other_callbacks.declared_state(callback), type(callback).__name__
+            names = other_callbacks.declared_state(callback)
+            title = type(callback).__name__
             if names is None:
                 if suspects := _seem_to_hold_weights(callback, trainer.lightning_module):
                     warn(

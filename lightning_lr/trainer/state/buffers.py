@@ -35,7 +35,8 @@ class Buffers:
                 if each is not None and _is_ordinary(each):
                     groups[each.device, each.dtype].append(each)
             # A lazy buffer stays the same object when it gets its value, so the next call must look again.
-            self._all, self._groups = [] if any(map(is_lazy, live)) else live, list(groups.values())
+            self._all = [] if any(map(is_lazy, live)) else live
+            self._groups = list(groups.values())
         return self._groups
 
     @torch.no_grad()

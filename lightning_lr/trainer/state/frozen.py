@@ -36,7 +36,8 @@ class FrozenWeights:
             self._copy_likely_teachers(list(trained))
             return dict(self._latest)
         for name, tensor in frozen.items():
-            latest, now = self._latest.get(name), _fingerprint(tensor)
+            latest = self._latest.get(name)
+            now = _fingerprint(tensor)
             if latest is None or latest["fingerprint"] != now:
                 self._latest[name] = {"fingerprint": now, "value": None if now is None else on_host(tensor)}
                 if self._waiting.pop(name, None) is not None:
@@ -44,14 +45,16 @@ class FrozenWeights:
         return {name: self._latest[name] for name in frozen}
 
     def _copy_likely_teachers(self, trained: list[Tensor]) -> None:
-        shapes, room = {each.shape for each in trained}, _COPIED_IN_ADVANCE * sum(map(_size, trained))
+        shapes = {each.shape for each in trained}
+        room = _COPIED_IN_ADVANCE * sum(map(_size, trained))
         ready = {name: tensor for name, tensor in self._waiting.items() if not is_lazy(tensor)}
         for name in sorted(ready, key=lambda name: (ready[name].shape not in shapes, _size(ready[name]))):
             if (room := room - _size(ready[name])) >= 0:
                 self._copy(name)
 
     def _copy(self, name: str) -> None:
-        tensor, entry = self._waiting[name], self._latest[name]
+        tensor = self._waiting[name]
+        entry = self._latest[name]
         if entry["fingerprint"] in (None, now := _fingerprint(tensor)):
             entry.update(fingerprint=now, value=on_host(self._waiting.pop(name)))
 

@@ -53,7 +53,8 @@ def take(model: nn.Module) -> dict[str, dict[str, Any]]:
 def restore_buffers(saved: dict[str, dict[str, Any]], model: nn.Module, values: dict[str, dict[str, Any]]) -> None:
     """Let each module have the buffers that it had. Where those differ, its plain numbers go back with them."""
     for prefix, module in model.named_modules():
-        buffers, entry = buffers_of(module), saved.get(prefix)
+        buffers = buffers_of(module)
+        entry = saved.get(prefix)
         if entry is None or entry["lazy"] or entry["shapes"] == shapes_in(buffers):
             continue
         vars(module).update(entry["scalars"])

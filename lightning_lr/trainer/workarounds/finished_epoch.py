@@ -14,7 +14,8 @@ from lightning.pytorch import Trainer
 def move_on(trainer: Trainer, epoch_is_over: bool) -> None:
     """Make Lightning start the next epoch if the saved one is finished. Call it in `on_train_start`."""
     fit_loop: Any = trainer.fit_loop
-    loop, epochs = fit_loop.epoch_loop, fit_loop.epoch_progress
+    loop = fit_loop.epoch_loop
+    epochs = fit_loop.epoch_progress
     batches = loop.batch_progress
     finished = (epoch_is_over or batches.is_last_batch) and batches.current.processed == batches.current.ready
     if not loop.restarting or not finished:

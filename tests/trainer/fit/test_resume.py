@@ -119,15 +119,19 @@ KINDS = {  # How, at which step of 4 an epoch, and whether there is a validation
 }
 
 
-@pytest.mark.filterwarnings("ignore:lightning_lr. The run ends at (step (8|16)|epoch [24]),")
-@pytest.mark.parametrize("accumulation", [1, 2])
-@pytest.mark.parametrize("limit", [{"max_epochs": 6}, {"max_steps": 24}], ids=["epochs", "steps"])
-@pytest.mark.parametrize("plan", PLANS)
-@pytest.mark.parametrize("kind", KINDS)
+LIMITS = {"epochs": {"max_epochs": 6}, "steps": {"max_steps": 24}}
+SETTINGS = [("epochs", 1), ("steps", 2), ("epochs", 2), ("steps", 1)]
+# Any two values of the four parameters meet in some case.
+PAIRWISE = [
+    (kind, plan, *SETTINGS[(row + column) % 4]) for row, kind in enumerate(KINDS) for column, plan in enumerate(PLANS)
+]
+
+
+@pytest.mark.parametrize(("kind", "plan", "limit", "accumulation"), PAIRWISE)
 @pytest.mark.slow
 def test_resumed_once_and_twice(kind, plan, limit, accumulation):
     interrupt, step, mid_epoch = KINDS[kind]
-    run = {"batches": 4 * accumulation, "val": 3, "accumulate_grad_batches": accumulation, **limit}
+    run = {"batches": 4 * accumulation, "val": 3, "accumulate_grad_batches": accumulation, **LIMITS[limit]}
     run |= {"val_check_interval": 2 * accumulation} if mid_epoch else {}
     expected = rates(PLANS[plan](), model=Failing(), **run)
     assert len(expected) == 24

@@ -7,7 +7,7 @@ from lightning.pytorch import callbacks
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_lr import Constant, Cooldown, Plateau, ScheduleCallback, ScheduledLR, with_schedule
-from tests.harness import AdamW, Toy, every_step, fit, needs_lightning, on, plain_optimizer, used
+from tests.harness import AdamW, Toy, at_step, every_step, fit, needs_lightning, on, plain_optimizer, used
 
 READINGS = [1, 0.8, 0.9, 0.7, 0.75, 0.76, 0.77]
 
@@ -215,3 +215,11 @@ def test_a_restore_that_is_due_in_a_checkpoint_is_made_under_a_new_plan_too():
     model, rule = Wandering(), ScheduleCallback(Constant(warmup=1), plateau=plateau(), on_change="restart")
     fit(rule, model=model, batches=2, max_steps=8, ckpt="ranked/val_loss=0.90.ckpt")
     assert model.count == 4 + 2
+
+
+def test_a_frozen_weight_whose_values_changed_places_goes_back():
+    model = Wandering()
+    model.mask = torch.nn.Parameter(torch.tensor([1.0, 1, 0, 0]), requires_grad=False)
+    flip = at_step(3, lambda _: model.mask.data.copy_(model.mask.flip(0)))
+    fit(ScheduleCallback(plateau=plateau()), flip, model=model, batches=2, max_epochs=2)
+    assert model.mask.tolist() == [1, 1, 0, 0]

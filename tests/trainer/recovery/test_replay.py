@@ -153,11 +153,12 @@ def test_what_cannot_be_replayed_is_told_and_nothing_is_cut_without_evidence(obs
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(not hasattr(torch.compiler, "set_stance"), reason="this torch cannot leave compiled code out")
 def test_a_compiled_model_is_replayed_uncompiled():
     model = Network({5: NAN})
     model.layers = torch.compile(model.layers, backend="eager")
     (skip,) = guarded(model, steps=8).faults
-    assert skip["module"] == ("layers.0" if hasattr(torch.compiler, "set_stance") else skip["module"] or "")
+    assert skip["module"] == "layers.0"
 
 
 def test_in_trial_wants_the_trainer():

@@ -360,3 +360,15 @@ def test_extra_state_that_cannot_go_back_is_refused():
     for part, message in ((OneWay(), "Give it a set_extra_state"), (Open(), "cannot be copied")):
         with pytest.raises(ValueError, match=rf"extra state of layers.1 .*{message}"):
             guarded(with_layers(nn.Linear(3, 4), part))
+
+
+def test_a_frozen_weight_whose_values_changed_places_is_rewound():
+    model = Network()
+    model.order = nn.Parameter(torch.tensor([1.0, 1, 0, 0]), requires_grad=False)
+
+    def flip_and_spoil(_):
+        model.order.data.copy_(model.order.flip(0))
+        model.layers[0].bias.data.fill_(NAN)
+
+    assert guarded(model, at_batch(20, flip_and_spoil), recovery=every_16(), steps=24).rewinds == [(21, 0)]
+    assert model.order.tolist() == [1, 1, 0, 0]
