@@ -16,12 +16,14 @@ demo: .venv/has-examples
 
 test: .venv/has-test .venv/has-timm
 	.venv/bin/python $(PYTEST)
+	.venv/bin/python $(PYTEST) tests/second_device
 
 test-fast: .venv/has-test .venv/has-timm
 	.venv/bin/python $(PYTEST) -m "not slow"
 
 fuzz: .venv/has-test
 	FUZZ_CASES=5000 .venv/bin/python $(PYTEST) tests/fuzz
+	FUZZ_CASES=1000 .venv/bin/python $(PYTEST) tests/second_device/test_fuzz.py
 
 lint: .venv/has-test .venv/has-lint
 	.venv/bin/ruff check .
@@ -36,6 +38,7 @@ test-oldest:
 	.venv-oldest/bin/python $(INSTALL) $(OLDEST) --editable ".[test]"
 	.venv-oldest/bin/python $(INSTALL) --no-deps timm
 	.venv-oldest/bin/python $(PYTEST)
+	.venv-oldest/bin/python $(PYTEST) -rs tests/second_device
 
 # Real projects and pretrained models. They are too heavy for CI, and have an environment of their own.
 .venv-third-party/ready: pyproject.toml

@@ -11,7 +11,7 @@ from tests.harness import ROOT, python
 
 PACKAGE = ROOT / "lightning_lr"
 LAYERS = ["schedules", "control", "optim", "compat", "trainer", "report", "tuning"]
-WITH_LIGHTNING = {"torch", "lightning", "typing_extensions", "fsspec", "yaml"}
+WITH_LIGHTNING = {"torch", "lightning", "lightning_utilities", "typing_extensions", "fsspec", "yaml"}
 LIBRARIES = {
     "optim": {"torch"},
     "compat": {"torch"},

@@ -9,6 +9,7 @@ import textwrap
 
 import pytest
 import torch
+from lightning.pytorch import LightningModule
 from torch.utils.data import DataLoader
 
 from lightning_lr.trainer.adapters import probe
@@ -20,6 +21,12 @@ def module(name):
     return lambda: importlib.import_module(name)
 
 
+class WithHyperparameters(LightningModule):
+    def __init__(self, size=1):
+        super().__init__()
+        self.save_hyperparameters()
+
+
 # Each name, with an object that must have it.
 ON_OBJECTS = {
     **dict.fromkeys(["_foreach_add_", "_foreach_norm", "_foreach_zero_", "_utils"], module("torch")),
@@ -28,12 +35,15 @@ ON_OBJECTS = {
     "_buffers": torch.nn.Module,
     "_flatten_dense_tensors": module("torch._utils"),
     "_get_default_store": module("torch.distributed.distributed_c10d"),
+    "_hparams_initial": WithHyperparameters,
     "_iterator": lambda: DataLoader([]),
     "_optimizer_load_state_dict_pre_hooks": lambda: plain_optimizer(1.0),
     "_optimizer_step_post_hooks": lambda: plain_optimizer(1.0),
     "_option_string_actions": argparse.ArgumentParser,
     "_orig_mod": lambda: torch.compile(torch.nn.Linear(1, 1)),
     "_parse_loop_limits": module("lightning.pytorch.loops.utilities"),
+    "_reset_state": lambda: torch.distributed.Reducer,
+    "_schema": lambda: torch.ops.aten.add_.Tensor,
     "_reduce_lr": lambda: torch.optim.lr_scheduler.ReduceLROnPlateau,
     "_step_supports_amp_scaling": lambda: torch.optim.Adam([torch.ones(1)], fused=True),
     "_torchdynamo_orig_callable": lambda: torch.compile(lambda: None),

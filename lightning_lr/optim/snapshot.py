@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from lightning_lr.optim.tensors import local, mapped, on_host, overwrite, paired
+from lightning_lr.optim.tensors import at_home, like, mapped, on_host, overwrite, paired
 
 Snapshot = dict[str, dict[str, Any]]
 """For each tensor's name, its "value" and its "states" by the optimizer's index.
@@ -95,14 +95,12 @@ def set_value(module: nn.Module, name: str, tensor: Tensor, value: Tensor) -> No
 def _placed(saved: Any, live: Any, parameter: Tensor, steps_on_device: bool) -> Any:
     """Return one value of a parameter's optimizer state, where the optimizer expects it."""
     if not isinstance(saved, Tensor):
-        return mapped(saved, torch.clone)
+        return mapped(saved, lambda tensor: at_home(tensor, parameter.device))
     if isinstance(live, Tensor) and overwrite(live, saved):
         return live
-    if saved.ndim == 0 or saved.is_sparse or saved.shape != local(parameter).shape:
-        return saved.to(parameter.device if saved.ndim or steps_on_device else "cpu", copy=True)
-    like_parameter = torch.empty_like(parameter, dtype=saved.dtype)  # It is sharded if the parameter is.
-    overwrite(like_parameter, saved)
-    return like_parameter
+    if saved.ndim == 0:
+        return at_home(saved, parameter.device if steps_on_device else "cpu")
+    return like(parameter, saved)
 
 
 def _own_part(optimizer: Optimizer) -> Optimizer:

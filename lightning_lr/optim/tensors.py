@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import hashlib
 from collections import UserDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+_HOME = "_lightning_lr_home"
 _DEEPEST = 8  # Levels of nesting that are searched for tensors.
 _CHUNK = 2**18  # Elements. Summing a larger piece would need a large temporary copy.
 
@@ -43,24 +44,46 @@ def mapped(item: Any, on_tensor: Callable[[Tensor], Any], on_other: Callable[[An
 
 
 def tensors_in(item: Any, depth: int = _DEEPEST) -> list[Tensor]:
-    """Return the tensors within nested dicts, lists and tuples."""
+    """Return the tensors within nested dicts, lists, tuples and dataclasses."""
     if isinstance(item, Tensor):
         return [item]
-    parts = item.values() if isinstance(item, dict) else item if isinstance(item, list | tuple) else ()
-    return [tensor for part in parts for tensor in tensors_in(part, depth - 1)] if depth else []
+    return [tensor for part in _parts_of(item) for tensor in tensors_in(part, depth - 1)] if depth else []
 
 
-def flattened(tensors: list[Tensor], *, mixed: bool = False) -> Tensor:
-    """Return a copy of all their elements in one row. Unless they are `mixed`, they must have one type."""
-    if mixed or len(tensors) == 1:
-        return torch.cat([each.reshape(-1) for each in tensors])
+def _parts_of(item: Any) -> Iterable[Any]:
+    if isinstance(item, dict | UserDict):
+        return item.values()
+    if dataclasses.is_dataclass(item) and not isinstance(item, type):
+        return [getattr(item, field.name, None) for field in dataclasses.fields(item)]
+    return item if isinstance(item, list | tuple) else ()
+
+
+def flattened(tensors: list[Tensor]) -> Tensor:
+    """Return a copy of all their elements in one row. They must have one type."""
+    if len(tensors) == 1:
+        return tensors[0].clone(memory_format=torch.contiguous_format).view(-1)
     return torch._utils._flatten_dense_tensors(tensors)  # type: ignore[no-any-return, no-untyped-call]
 
 
 @torch.no_grad()
 def on_host(item: Any) -> Any:
-    """Return a copy that shares no memory with the original, and has its tensors on the CPU."""
-    return mapped(item, lambda tensor: local(tensor).detach().to("cpu", copy=True))
+    """Return a copy that shares no memory with the original. Its tensors are on the CPU, and know their homes."""
+    return mapped(item, lambda tensor: with_home(local(tensor).detach().to("cpu", copy=True), tensor.device))
+
+
+def with_home(saved: Tensor, device: torch.device | None) -> Tensor:
+    """Note on a saved tensor the device that it belongs on, or that this is not known."""
+    vars(saved)[_HOME] = device
+    return saved
+
+
+def home_of(saved: Tensor) -> torch.device | None:
+    return getattr(saved, _HOME, None)
+
+
+def at_home(saved: Tensor, guess: torch.device | str) -> Tensor:
+    """Return a copy of a saved tensor on its device. The guess serves for one from an older or a CPU's checkpoint."""
+    return saved.to(home_of(saved) or guess, copy=True)
 
 
 @torch.no_grad()
@@ -83,15 +106,24 @@ def paired(saved: Any, live: Any, function: Callable[[Any, Any], Any]) -> Any:
 
 
 def put_back(saved: Any, live: Any, *, in_place: bool) -> Any:
-    """Return a saved value with each tensor on the device of its live counterpart, and if asked, in its memory."""
+    """Return a saved value with each tensor on its device, and if asked, in the memory of its live counterpart."""
 
     def placed(leaf: Any, counterpart: Any) -> Any:
         if in_place and isinstance(leaf, Tensor) and isinstance(counterpart, Tensor) and overwrite(counterpart, leaf):
             return counterpart
-        device = next((tensor.device for tensor in tensors_in(counterpart)), None)
-        return mapped(leaf, lambda tensor: tensor.to(device or tensor.device, copy=True))
+        guess = next((tensor.device for tensor in tensors_in(counterpart)), "cpu")
+        return mapped(leaf, lambda tensor: at_home(tensor, guess))
 
     return paired(saved, live, placed)
+
+
+def like(parameter: Tensor, saved: Tensor) -> Tensor:
+    """Return a saved gradient or moment of a parameter. If it has the parameter's shape, it is sharded alike."""
+    if saved.is_sparse or saved.shape != local(parameter).shape or home_of(saved) not in (None, parameter.device):
+        return at_home(saved, parameter.device)
+    twin = torch.empty_like(parameter, dtype=saved.dtype)
+    overwrite(twin, saved)
+    return twin
 
 
 @torch.no_grad()

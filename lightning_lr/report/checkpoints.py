@@ -1,5 +1,7 @@
 """Reading this library's state from a checkpoint, without its weights and without running its code."""
 
+import copy
+import gc
 import pickle
 import re
 import tempfile
@@ -10,6 +12,7 @@ from typing import Any
 
 import torch
 from fsspec.core import url_to_fs
+from fsspec.implementations.local import LocalFileSystem
 
 from lightning_lr.schedules.secrets import hide_in_path
 from lightning_lr.trainer.checkpoint import EMPTY_LOOP, states_in
@@ -21,7 +24,7 @@ _STATE_FILES = ("meta.pt", "mp_rank_00_model_states.pt", "zero_pp_rank_0_mp_rank
 
 def read_states(path_or_url: str | Path) -> dict[str, Any]:
     given = hide_in_path(path_or_url)
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         try:
             path = _local_file(str(path_or_url), folder)
         except Exception as error:  # Its text may quote the whole URL.
@@ -33,11 +36,17 @@ def read_states(path_or_url: str | Path) -> dict[str, Any]:
                 f"{given} is a folder without a meta.pt or a checkpoint/*_model_states.pt, so it is no checkpoint "
                 "of FSDP, ModelParallelStrategy or DeepSpeed. Give a .ckpt file or folder."
             )
-        checkpoint = _load(path, given)
-    states = (states_in(checkpoint) if isinstance(checkpoint, dict) else {}) or _scheduler_states(checkpoint)
+        states = _states_of(_load(path, given))
+        gc.collect()  # This ends the mapping. Windows does not delete a file that is mapped.
     if not states:
         raise ValueError(f"{given} holds no lightning_lr state: it was saved without a schedule, or as weights only.")
     return states
+
+
+def _states_of(checkpoint: Any) -> dict[str, Any]:
+    """Return the states, which share no memory with the file."""
+    states = (states_in(checkpoint) if isinstance(checkpoint, dict) else {}) or _scheduler_states(checkpoint)
+    return copy.deepcopy(states)
 
 
 def _local_file(path_or_url: str, downloads: str) -> Path | None:
@@ -50,7 +59,7 @@ def _local_file(path_or_url: str, downloads: str) -> Path | None:
             return Path(downloads)
     if not filesystem.isfile(path):
         return None
-    if getattr(filesystem, "local_file", False):
+    if isinstance(filesystem, LocalFileSystem):
         return Path(path)
     filesystem.get_file(path, f"{downloads}/checkpoint")  # Only a local file can be memory-mapped.
     return Path(downloads, "checkpoint")

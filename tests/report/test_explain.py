@@ -2,6 +2,7 @@ import csv
 import json
 import math
 import os
+import tempfile
 import zipfile
 from pathlib import Path
 
@@ -129,11 +130,25 @@ def test_the_weights_are_not_read(path):
     assert int(result.stdout.split()[-1]) < 30_000  # Kilobytes, of the file's 262,144.
 
 
-def test_at_a_url(path, capsys):
+@pytest.mark.parametrize("cache", ["", "simplecache::", "filecache::"])
+def test_at_a_url(path, cache, capsys):
     url = f"memory://{Path.cwd().name}/last.ckpt"
     fsspec.filesystem("memory").put_file(path, url)
-    assert main(["explain", url]) == 0
+    assert main(["explain", cache + url]) == 0
     assert "Reached step 17" in capsys.readouterr().out
+
+
+@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="only Linux lists the mapped files")
+def test_a_download_is_no_longer_mapped_when_it_is_deleted(path, monkeypatch):
+    url, mapped, cleanup = f"memory://{Path.cwd().name}/last.ckpt", [], tempfile.TemporaryDirectory.cleanup
+
+    def noting(folder):
+        mapped.append(folder.name in Path("/proc/self/maps").read_text())
+        cleanup(folder)
+
+    fsspec.filesystem("memory").put_file(path, url)
+    monkeypatch.setattr(tempfile.TemporaryDirectory, "cleanup", noting)
+    assert (main(["explain", url]), mapped) == (0, [False])
 
 
 @pytest.mark.parametrize("name", ["mp_rank_00_model_states.pt", "zero_pp_rank_0_mp_rank_00_model_states.pt"])

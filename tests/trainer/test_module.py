@@ -278,11 +278,5 @@ def test_the_plan_goes_to_every_loggers_hyperparameters(monkeypatch):
 
 
 def test_the_helper_takes_the_callbacks_options():
-    options = inspect.signature(ScheduleCallback).parameters.keys() - {"optimizer"}
-    bound = inspect.signature(with_schedule).bind("module", "optimizer", **dict.fromkeys(options))
-    assert bound.kwargs.keys() == options - {"schedule"}
-
-
-def test_the_helper_takes_the_callbacks_options():
     of_callback = inspect.signature(ScheduleCallback).parameters.keys() - {"schedule", "optimizer"}
     assert HelperOptions.__annotations__.keys() == of_callback

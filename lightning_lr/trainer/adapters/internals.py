@@ -1,13 +1,14 @@
 """Reads and sets the private attributes of Lightning and torch. `probe.py` lists those of Lightning."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.plugins.environments import SLURMEnvironment  # type: ignore[attr-defined]
-from lightning.pytorch.utilities.seed import isolate_rng
 from lightning_utilities.core.apply_func import apply_to_collection
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from lightning_lr.trainer.adapters.patch import Patch
@@ -51,6 +52,22 @@ def set_global_step(trainer: Trainer, step: int) -> None:
         loop.automatic_optimization.optim_progress.optimizer.step.total.completed = step
     else:
         loop.manual_optimization.optim_step_progress.total.completed = step
+
+
+@contextlib.contextmanager
+def without_gradient_sync(trainer: Trainer) -> Iterator[None]:
+    """Let each rank run batches by itself, past the wrapper of DDP. A static graph would count them, so it stays."""
+    wrapper = trainer.model
+    if not isinstance(wrapper, DistributedDataParallel) or wrapper.static_graph:
+        yield
+        return
+    trainer.strategy.model = trainer.lightning_module
+    try:
+        yield
+    finally:
+        trainer.strategy.model = wrapper
+        if wrapper.find_unused_parameters:  # It has noted the parameters that were used, for its next step.
+            wrapper.reducer._reset_state()
 
 
 def unscales_by_itself(optimizer: Optimizer) -> bool:
@@ -162,16 +179,17 @@ def run_validation(trainer: Trainer, callbacks: list[Callback], epoch: int) -> N
     real = epoch_loop.val_loop
     spare = type(real)(trainer, real._trainer_fn, real._stage, verbose=False, inference_mode=False)
     spare._data_source = real._data_source
-    all_callbacks, counted = trainer.callbacks, epochs.state_dict()  # type: ignore[attr-defined]
-    epoch_loop.val_loop, trainer.callbacks, trainer.validating = spare, callbacks, True  # type: ignore[attr-defined]
+    counted = epochs.state_dict()
     epochs.load_state_dict({"processed": epoch, "completed": epoch})
+    trainer.validating = True
     try:
-        with isolate_rng():
+        with Patch(epoch_loop, val_loop=spare), Patch(trainer, callbacks=callbacks):
             spare.run()
     finally:
+        spare._results.clear()  # Or its teardown would move the module's metric objects to the CPU.
         spare.teardown()
         epochs.load_state_dict(counted)
-        epoch_loop.val_loop, trainer.callbacks, trainer.training = real, all_callbacks, True  # type: ignore[attr-defined]
+        trainer.training = True
 
 
 def epochs_before_swa_added_one(swa: Any) -> int:

@@ -13,7 +13,6 @@ from lightning.pytorch.callbacks import (
     EarlyStopping,
     LearningRateMonitor,
     ModelCheckpoint,
-    ProgressBar,
     StochasticWeightAveraging,
     Timer,
 )
@@ -166,14 +165,6 @@ def hold_early_stopping(trainer: Trainer) -> None:
     """Keep `EarlyStopping` from ending the run at its next check, unless its metric is no longer finite."""
     for stopper in find_all(trainer, EarlyStopping):
         stopper.wait_count = min(stopper.wait_count, stopper.patience - 2)
-
-
-def validate_aside(trainer: Trainer, epoch: int) -> None:
-    """Run a validation outside Lightning's own order. It saves no checkpoint and stops no run."""
-    left_out = (Checkpoint, EarlyStopping, ProgressBar)
-    internals.run_validation(
-        trainer, [c for c in callbacks_of(trainer) if not any(is_a(c, cls) for cls in left_out)], epoch
-    )
 
 
 def refuse_hidden_state(trainer: Trainer, feature: str) -> None:

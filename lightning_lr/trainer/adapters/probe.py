@@ -22,7 +22,9 @@ Feature = Literal[
 ]
 
 _EPOCH_LOOP = "Trainer.fit_loop.epoch_loop"
-_OWN_VALIDATION = tuple(f"{_EPOCH_LOOP}.val_loop.{name}" for name in ("_data_source", "_stage", "_trainer_fn"))
+_OWN_VALIDATION = tuple(
+    f"{_EPOCH_LOOP}.val_loop.{name}" for name in ("_data_source", "_results", "_stage", "_trainer_fn")
+)
 _AVERAGES = ("StochasticWeightAveraging._average_model", "WeightAveraging._average_model")
 
 # Each path begins with the name of a class of Lightning.
@@ -46,7 +48,6 @@ NEEDS: dict[Feature, tuple[str, ...]] = {
     "Plateau": (
         "Trainer.fit_loop._data_fetcher",
         f"{_EPOCH_LOOP}._should_check_val_fx",
-        f"{_EPOCH_LOOP}.val_loop._results",
         "EarlyStopping._check_on_train_epoch_end",
         *_OWN_VALIDATION,
     ),

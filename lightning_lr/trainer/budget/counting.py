@@ -3,6 +3,7 @@
 import numbers
 from typing import Any
 
+import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 
@@ -68,7 +69,8 @@ class Counter:
     def _checked(counted: Any) -> float | Tensor:
         if isinstance(counted, Tensor) and counted.numel() == 1:
             if counted.device.type != "cpu":
-                return counted.detach().reshape(())
+                wide = torch.float32 if counted.is_floating_point() else torch.int64  # Sums in 16 bits go wrong.
+                return counted.detach().reshape(()).to(torch.promote_types(counted.dtype, wide), copy=True)
             counted = counted.item()
         if isinstance(counted, bool) or not isinstance(counted, numbers.Real) or not 0 <= counted < float("inf"):  # type: ignore[operator]
             raise UnclearCountError(f"count returned {checks.brief(counted)}")

@@ -7,6 +7,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_lr.trainer.adapters import checkpoint_files, other_callbacks, probe
 from lightning_lr.trainer.adapters.other_callbacks import validates
+from lightning_lr.trainer.extra_validation import validate_aside
 from lightning_lr.trainer.fit.tracker import Position
 from lightning_lr.trainer.reporter import say
 from lightning_lr.trainer.workarounds.saved_only_as_last import has_saved_final_step
@@ -19,7 +20,7 @@ def conclude(trainer: Trainer, position: Position, cause: str, restored: bool) -
     """
     probe.require("ending a run", trainer)
     if position.validated_at != position.batches and validates(trainer):
-        other_callbacks.validate_aside(trainer, trainer.current_epoch - 1)
+        validate_aside(trainer, trainer.current_epoch - 1)
         restored = False
     savers = [] if other_callbacks.is_dev_run(trainer) else other_callbacks.find_all(trainer, ModelCheckpoint)
     behind = [saver for saver in savers if restored or not has_saved_final_step(saver, trainer)]

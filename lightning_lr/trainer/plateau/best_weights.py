@@ -7,7 +7,6 @@ import torch
 from lightning.pytorch import Trainer
 
 from lightning_lr.optim import snapshot
-from lightning_lr.optim.tensors import on_host
 from lightning_lr.trainer.state import training_state
 from lightning_lr.trainer.state.training_state import SavedState, TrainingState
 from lightning_lr.upgrades import states
@@ -33,7 +32,7 @@ class BestWeights:
     """Holds one `Best` for each rule, by the rule's key. It outlives a fit, for later checkpoints and a second fit."""
 
     def __init__(self, loaded: dict[str, Any] | None = None) -> None:
-        entries = on_host((loaded or {}).get(KEY) or {})
+        entries = training_state.from_checkpoint((loaded or {}).get(KEY) or {})
         self._kept: dict[str, Best] = {key: _decode(key, entry) for key, entry in entries.items()}
         self._unclaimed = list(self._kept.values())  # A rule's key may have changed since the checkpoint.
         self._latest: tuple[int, list[Any]] | None = None  # Rules that improve after the same batch share a copy.
@@ -61,7 +60,7 @@ class BestWeights:
         self._kept = {other: each for other, each in self._kept.items() if other != monitor}
         self._kept[key] = Best(monitor, reading, _only_own(trainer, best.shards), best.is_due)
         best.is_due = False
-        state.weights.adopt(best.own(trainer)["modules"])
+        state.adopt(best.own(trainer))
         return True
 
     def ask_to_restore(self, key: str) -> bool:

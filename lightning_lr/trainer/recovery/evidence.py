@@ -68,7 +68,7 @@ def _finding(trainer: Trainer, batch: KeptBatch, now: Trace, usual: Trace) -> tu
         if not math.isfinite(norm):
             return (2, -_KINDS.index(kind)), Evidence.at(trainer, batch, name, f"its {kind} was not finite")
     growths = {key: norm / usual[key] for key, norm in now.items() if usual.get(key)}
-    # A weight's gradient is the same on all ranks by now, so the other kinds say more.
+    # A weight's gradient follows from the other kinds, so those say more.
     growths = {key: each for key, each in growths.items() if key[1] != _KINDS[-1]} or growths
     if (most := max(growths.values(), default=0)) <= 1:
         return (0, 0), Evidence.at(trainer, batch)
@@ -110,4 +110,4 @@ def _on_output(trace: Trace, name: str, module: nn.Module, inputs: Any, output: 
 
 def _note(trace: Trace, key: tuple[str, str], tensor: Tensor | None) -> None:
     if tensor is not None:
-        trace[key] = math.hypot(trace.get(key, 0), health.norm([tensor.detach().float()]))
+        trace[key] = math.hypot(trace.get(key, 0), health.norm([tensor.detach()]))

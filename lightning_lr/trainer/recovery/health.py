@@ -43,8 +43,14 @@ def norms(tensors: Iterable[Tensor]) -> list[Tensor]:
             large.append(each)
         else:
             small[each.device, each.dtype].append(each)
-    large += [flattened(group).float() if group[0].element_size() < 4 else flattened(group) for group in small.values()]
-    return list(torch._foreach_norm(large)) if large else []
+    large += [flattened(group) for group in small.values()]
+    narrow = [each for each in large if each.element_size() < 4]  # Their norm may not fit their own type.
+    wide = [each for each in large if each.element_size() >= 4]
+    return [*_norms_of(wide), *_norms_of(narrow, dtype=torch.float32)]
+
+
+def _norms_of(tensors: list[Tensor], **options: Any) -> list[Tensor]:
+    return list(torch._foreach_norm(tensors, 2, **options)) if tensors else []
 
 
 def norm(tensors: Iterable[Tensor]) -> float:
@@ -57,20 +63,21 @@ def gradients_of(*optimizers: Optimizer) -> list[Tensor]:
 
 
 @torch.no_grad()
-def totals(trainer: Trainer, squared: list[Tensor], added: Sequence[list[Tensor]]) -> list[float]:
+def totals(trainer: Trainer, dtype: torch.dtype, squared: list[Tensor], added: Sequence[list[Tensor]]) -> list[float]:
     """Sum the squares of `squared`, and the numbers in each list of `added`, over all ranks.
 
     It is the only wait for the device, and the only collective call, of a healthy step.
     """
     device = trainer.strategy.root_device
-    dtype = torch.float32 if device.type == "mps" else torch.float64
 
     def joined(numbers: list[Tensor]) -> Tensor:
-        parts = [local(each).to(device, non_blocking=each.is_cpu) for each in numbers]
-        return flattened(parts, mixed=True).to(dtype) if parts else torch.zeros(1, dtype=dtype, device=device)
+        parts = [local(each).to(dtype).to(device, non_blocking=each.is_cpu) for each in numbers]
+        return flattened(parts) if parts else torch.zeros(1, dtype=dtype, device=device)
 
     own = torch.stack([joined(squared).square().sum(), *(joined(each).sum() for each in added)])
-    return list((trainer.strategy.reduce(own, reduce_op="sum") if trainer.world_size > 1 else own).tolist())
+    if trainer.world_size > 1:
+        torch.distributed.all_reduce(own)  # The strategy's `reduce` would put a barrier before it.
+    return list(own.tolist())
 
 
 class WatchedWeights:
@@ -79,6 +86,8 @@ class WatchedWeights:
     def __init__(self, trainer: Trainer) -> None:
         trainable = [each for each in trainer.lightning_module.parameters() if each.requires_grad and not is_lazy(each)]
         self._trainer = trainer
+        is_double = any(each.dtype in (torch.float64, torch.complex128) for each in trainable)
+        self.dtype = torch.float64 if is_double else torch.float32  # For sums. Not every device has float64.
         self._unwatched = {each for each in trainable if not math.isfinite(norm([each]))}
 
     @property

@@ -10,15 +10,18 @@ from lightning.pytorch import Trainer
 
 from lightning_lr.control import damage
 from lightning_lr.control.damage import Comparison
+from lightning_lr.optim.snapshot import parameters_of
 from lightning_lr.trainer.adapters import internals, ranks
 from lightning_lr.trainer.recovery import evidence
 from lightning_lr.trainer.recovery.batches import BATCHES_COMPARED, KeptBatch
 from lightning_lr.trainer.recovery.evidence import Evidence
 from lightning_lr.trainer.recovery.replay import CannotReplay, Replay
 from lightning_lr.trainer.recovery.snapshots import SavedStep
-from lightning_lr.trainer.recovery.step_guard import is_above_one
+from lightning_lr.trainer.recovery.step_guard import Overflow, is_above_one
 from lightning_lr.trainer.reporter import warn
+from lightning_lr.trainer.state.buffers import Buffers
 from lightning_lr.trainer.state.training_state import TrainingState
+from lightning_lr.trainer.state.written_weights import WrittenWeights
 
 _MOST_BATCHES_OF_A_STEP = 32
 _TINY_SCALE = 2.0**-10  # No gradient that is sound overflows at this scale.
@@ -35,8 +38,10 @@ class Damage(NamedTuple):
 class Inspector:
     """Keeps the latest batches, and replays them to answer questions. Each question is a collective call."""
 
-    def __init__(self, trainer: Trainer, state: TrainingState) -> None:
+    def __init__(self, trainer: Trainer, state: TrainingState, buffers: Buffers) -> None:
         self._trainer = trainer
+        self._meeting = ranks.Meeting(trainer)
+        self._buffers = buffers
         self._training_state = state
         self.recent: deque[KeptBatch] = deque(maxlen=BATCHES_COMPARED)
         self._of_this_step: deque[KeptBatch] = deque(maxlen=_MOST_BATCHES_OF_A_STEP)
@@ -77,7 +82,7 @@ class Inspector:
             self._replay = None
 
     def _start_replay(self) -> Replay:
-        self._replay = Replay(self._trainer, self._training_state)
+        self._replay = Replay(self._trainer, self._meeting, self._training_state.weights.of_the_model())
         return self._replay
 
     @property
@@ -86,15 +91,22 @@ class Inspector:
         scaler = internals.gradient_scaler(self._trainer)
         return 1.0 if scaler is None else min(scaler.get_scale(), 1.0)
 
-    def is_scale_at_fault(self, scale: float) -> bool:
-        """Say whether the gradients of this step are finite at a far lower scale, so that the scaler was at fault."""
+    def is_scale_at_fault(self, overflow: Overflow) -> bool:
+        """Say whether the gradients of this step are finite at a far lower scale, so that the scaler was at fault.
+
+        Healthy runs overflow too, so this replay copies only the weights that `training_step` itself writes to.
+        """
+        trainer = self._trainer
+        scale = min(overflow.scaler["scale"], 1) * _TINY_SCALE
         if self.can_replay:
             with self._unless_impossible():
-                replay = self._start_replay()
-                with replay.weights():
-                    results = [replay.run(each, min(scale, 1) * _TINY_SCALE) for each in self._of_this_step]
-                return not ranks.sums(self._trainer, [sum(not each.is_finite for each in results)])[0]
-        return is_above_one(scale)
+                weights = WrittenWeights(trainer.lightning_module)
+                worthless = parameters_of(*overflow.optimizers)
+                self._replay = Replay(trainer, self._meeting, weights, self._buffers, worthless=worthless)
+                with self._replay.weights(), weights:
+                    results = [self._replay.run(each, scale) for each in self._of_this_step]
+                return not ranks.sums(trainer, [sum(not each.is_finite for each in results)])[0]
+        return is_above_one(overflow)
 
     def cause_of_skip(self, losses: list[float]) -> Evidence:
         """Find the batch and the module at fault. `losses` are this rank's in this step, in case no replay tells."""

@@ -75,7 +75,7 @@ class Rewinder:
         self._snapshots.make_room()
         saved = SavedStep(
             self._step,
-            self._fit.training_state.take(),
+            self._fit.training_state.take(self._guard.buffers.constants()),
             batches=[each.on_host() for each in self._inspector.recent],
             best_loss=detector.best,
             highest_norms={number: each.highest_level for number, each in detector.norms.items()},

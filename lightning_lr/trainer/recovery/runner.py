@@ -30,7 +30,7 @@ class RecoveryRunner:
         self._detector = detector
         self._rules = fit.rules_on_rate
         self._guard = StepGuard(trainer, detector, options.skip_outliers)
-        self._inspector = Inspector(trainer, fit.training_state)
+        self._inspector = Inspector(trainer, fit.training_state, self._guard.buffers)
         self._rewinder = Rewinder(trainer, fit, options, detector, self._guard, self._inspector)
         self._events_seen = [rule.controller.event_count for rule in self._rules]
         self._coming_batch: tuple[Any, int] | None = None

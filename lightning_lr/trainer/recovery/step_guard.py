@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from lightning.pytorch import Trainer
@@ -27,6 +27,13 @@ class Fate(Enum):
     VOID = auto()  # The run was rewound in the middle of the step.
 
 
+class Overflow(NamedTuple):
+    """Says that the gradient scaler has left updates out, and has lowered its scale."""
+
+    scaler: dict[str, Any]  # Its state before that.
+    optimizers: list[Optimizer]
+
+
 @dataclass
 class Step:
     """One update with its batches, and what the checks have found in it."""
@@ -36,7 +43,7 @@ class Step:
     losses: list[Tensor] = field(default_factory=list)
     skipped_since: str | None = None
     has_finite_gradient: bool = True
-    scaler_before: dict[str, Any] | None = None  # Set if the scaler skipped the update, and lowered its scale.
+    overflow: Overflow | None = None
     spoiled_weights: bool = False
     spoiled_buffers: bool = False
     is_void: bool = False
@@ -49,7 +56,9 @@ class StepGuard:
         self._trainer = trainer
         self._detector = detector
         self._skips_outliers = skips_outliers
-        self._buffers = Buffers(trainer.lightning_module)
+        self.buffers = Buffers(trainer.lightning_module)
+        self.buffers.constants()
+        self._has_stepped = False
         self._scaler = Scaler(trainer)
         self._unread_losses: list[Tensor] = []  # Those of the last applied step. They are read with the next gradient.
         self.weights = health.WatchedWeights(trainer)
@@ -57,7 +66,7 @@ class StepGuard:
 
     def before_training_step(self) -> None:
         if self.step is None:
-            self.step = Step(self._trainer.global_step, self._buffers.take())
+            self.step = Step(self._trainer.global_step, self.buffers.take())
 
     def may_clip(self, optimizer: Optimizer) -> bool:
         """Return whether the gradients may be clipped, or raise `SkipUpdate`. This is a collective call."""
@@ -71,7 +80,8 @@ class StepGuard:
             step.skipped_since = "its gradient was not finite"
             step.has_finite_gradient = False
             if self._scaler_sees_it(gradients):
-                step.scaler_before = step.scaler_before or self._scaler.take()
+                step.overflow = step.overflow or Overflow(self._scaler.take() or {}, [])
+                step.overflow.optimizers.append(optimizer)
                 return False
         elif norm and self._detector.is_outlier(self._number_of(optimizer), norm) and self._skips_outliers:
             step.skipped_since = f"its gradient's norm of {norm:.3g} was far above the recent ones"
@@ -86,42 +96,47 @@ class StepGuard:
         if (step := self.step) is None:
             return None
         if (loss := health.loss_in(outputs)) is not None:
-            step.losses.append(loss.detach())
+            step.losses.append(loss.detach().clone())  # A CUDA graph would overwrite it at the next step.
         if step.global_step == self._trainer.global_step:
             return None
         self.step = None
+        if not self._has_stepped:
+            self._has_stepped = True
+            self.buffers.constants()
         return step
 
-    def settle(self, step: Step, is_scale_at_fault: Callable[[float], bool]) -> Fate:
+    def settle(self, step: Step, is_scale_at_fault: Callable[[Overflow], bool]) -> Fate:
         """Undo what a bad step has left in the buffers and the scaler. This is a collective call."""
         if step.spoiled_weights and not step.is_void:
             return Fate.SPOILED
         if step.is_void or (step.skipped_since is not None and not self._was_an_overflow(step, is_scale_at_fault)):
-            self._buffers.restore(step.buffers_before)
-            self._scaler.restore(step.scaler_before)
+            self.buffers.restore(step.buffers_before)
+            self._scaler.restore(None if step.overflow is None else step.overflow.scaler)
             return Fate.VOID if step.is_void else Fate.SKIPPED
         self._unread_losses = step.losses
         if step.spoiled_buffers:
-            self._buffers.mend(step.buffers_before)
+            self.buffers.mend(step.buffers_before)
         return Fate.APPLIED
 
     def mend_buffers(self) -> None:
         """Put back at once what the step under way has spoiled, or all that it has changed if it is skipped."""
         if self.step is not None and self.step.skipped_since is not None:
-            self._buffers.restore(self.step.buffers_before)
+            self.buffers.restore(self.step.buffers_before)
         elif self.step is not None:
-            self._buffers.mend(self.step.buffers_before)
+            self.buffers.mend(self.step.buffers_before)
 
     def after_rewind(self) -> None:
         """Forget what came from the abandoned weights. That includes the update of a step that is under way."""
         self._unread_losses = []
+        self.buffers.forget_constants()
         if self.step is not None:
             self.step.is_void = True
-            self.step.buffers_before = self._buffers.take()
+            self.step.buffers_before = self.buffers.take()
 
     def start_over(self) -> None:
         """Drop the step under way. The weights were replaced between two of its batches."""
         self._unread_losses = []
+        self.buffers.forget_constants()
         self.step = None
 
     def _number_of(self, optimizer: Optimizer) -> int:
@@ -135,11 +150,11 @@ class StepGuard:
             norms = [each / scaler.scale(torch.ones_like(each)) for each in norms]
         added = [
             health.norms(self.weights.tensors()),
-            self._buffers.counts_of_new_faults(step.buffers_before),
+            self.buffers.counts_of_new_faults(step.buffers_before),
             self._unread_losses,
             [torch.tensor(len(self._unread_losses))],
         ]
-        gradient, weights, new_faults, loss, count = health.totals(trainer, norms, added)
+        gradient, weights, new_faults, loss, count = health.totals(trainer, self.weights.dtype, norms, added)
         self._unread_losses = []
         step.spoiled_weights |= not math.isfinite(weights)
         step.spoiled_buffers |= new_faults > 0
@@ -155,14 +170,14 @@ class StepGuard:
         parts = [local(each.coalesce().values() if each.is_sparse else each) for each in gradients]
         return ranks.sums(self._trainer, [sum(not each.isfinite().all() for each in parts)])[0] > 0
 
-    def _was_an_overflow(self, step: Step, is_scale_at_fault: Callable[[float], bool]) -> bool:
+    def _was_an_overflow(self, step: Step, is_scale_at_fault: Callable[[Overflow], bool]) -> bool:
         """Say whether the scaler was only finding its scale, and the batches were not bad in themselves."""
-        if step.scaler_before is None:
+        if step.overflow is None:
             return False
         bad_losses = ranks.sums(self._trainer, [sum(not math.isfinite(loss) for loss in step.losses)])[0]
-        return not bad_losses and is_scale_at_fault(step.scaler_before["scale"])
+        return not bad_losses and is_scale_at_fault(step.overflow)
 
 
-def is_above_one(scale: float) -> bool:
+def is_above_one(overflow: Overflow) -> bool:
     """Guess that a scale is at fault for an overflow, where no replay can tell."""
-    return scale > 1
+    return bool(overflow.scaler["scale"] > 1)

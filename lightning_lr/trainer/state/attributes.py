@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
-from lightning_lr.optim.tensors import overwrite
+from lightning_lr.optim.tensors import on_host, overwrite
 
 _DEPTH = 4  # Containers and objects below a module.
 _MOST_ITEMS = 1000  # The items of a longer container are put back, but not looked into.
@@ -102,7 +102,7 @@ def _refill(live: Any, saved: list[Any]) -> None:
 
 def _undo_of_array(item: Any) -> Callable[[], object] | None:
     if type(item) is Tensor and item.numel() <= _MOST_ELEMENTS:
-        return functools.partial(overwrite, item, item.detach().clone())
+        return functools.partial(overwrite, item, on_host(item))
     if type(item).__name__ == "ndarray" and item.size <= _MOST_ELEMENTS and item.flags.writeable:
         return functools.partial(operator.setitem, item, ..., item.copy())
     return None

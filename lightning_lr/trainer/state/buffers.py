@@ -1,59 +1,102 @@
 """The part of the state that a forward pass changes: a model's buffers and its extra state."""
 
 import operator
-from collections import defaultdict
+from collections import ChainMap
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from lightning_lr.optim.tensors import flattened, mapped, overwrite, tensors_in
+from lightning_lr.optim.tensors import flattened, mapped, overwrite, tensors_in, with_home
 from lightning_lr.trainer.state import layout
+from lightning_lr.trainer.state.constants import Constants
+
+_LONGEST_ROW = 2**16  # Elements. It bounds the memory that a check needs.
+
+
+class Row(NamedTuple):
+    """Some buffers, and their values in one row."""
+
+    buffers: list[Tensor]
+    shapes: list[torch.Size]
+    values: Tensor
+
+    @classmethod
+    def of(cls, buffers: list[Tensor]) -> "Row":
+        return cls(buffers, [each.shape for each in buffers], flattened(buffers))
+
+    def by_id(self) -> dict[int, Tensor]:
+        parts = torch.split(self.values, [shape.numel() for shape in self.shapes])
+        return {id(each): part.view(shape) for each, shape, part in zip(self.buffers, self.shapes, parts, strict=True)}
 
 
 class KeptBuffers(NamedTuple):
-    groups: list[tuple[list[Tensor], list[torch.Size], Tensor]]  # Buffers, their shapes, and their values in one row.
+    rows: list[Row]
     owners: dict[int, tuple[dict[str, Any], dict[str, Any]]]  # By a module's id, its buffers and its attributes.
     extra_states: list[Any]
 
 
 class Buffers:
-    """Copies them on their device. That takes a few operations for any number of buffers."""
+    """Copies those that may change, on their device. That takes a few operations for any number of small ones."""
 
     def __init__(self, model: nn.Module) -> None:
         self._owners = [(each, layout.buffers_of(each)) for each in model.modules()]
         self._with_extra_state = [each for each in model.modules() if layout.has_extra_state(each)]
-        self._all: list[Tensor | None] = []
-        self._groups: list[list[Tensor]] = []  # The ordinary buffers among those, by device and type.
+        self._constants = Constants()
+        self._all: list[Tensor | None] | None = None
+        self._groups: list[list[Tensor]] = []  # The ordinary buffers among those that are no constants, row by row.
+
+    def _live(self) -> list[Tensor | None]:
+        return [each for _, buffers in self._owners for each in buffers.values()]
+
+    def constants(self) -> dict[Tensor, Tensor]:
+        """Find out which large buffers stay the same, and return their values on the host. It waits for the device."""
+        self._constants.review(_ordinary(self._live()))
+        self._all = None
+        return dict(self._constants.values)
+
+    def forget_constants(self) -> None:
+        self._constants.forget()
+        self._all = None
+
+    def _release_written(self) -> dict[Tensor, Tensor]:
+        if written := self._constants.release_written():
+            self._all = None
+        return written
 
     def _live_groups(self) -> list[list[Tensor]]:
-        live = [each for _, buffers in self._owners for each in buffers.values()]
-        if len(live) != len(self._all) or not all(map(operator.is_, live, self._all)):
-            groups = defaultdict(list)
-            for each in live:
-                if each is not None and _is_ordinary(each):
-                    groups[each.device, each.dtype].append(each)
+        live = self._live()
+        if self._all is None or len(live) != len(self._all) or not all(map(operator.is_, live, self._all)):
+            self._groups = _grouped(each for each in _ordinary(live) if each not in self._constants.values)
             # A lazy buffer stays the same object when it gets its value, so the next call must look again.
-            self._all = [] if any(map(is_lazy, live)) else live
-            self._groups = list(groups.values())
+            self._all = None if any(each is not None and is_lazy(each) for each in live) else live
         return self._groups
 
     @torch.no_grad()
     def take(self) -> KeptBuffers:
+        self._release_written()
         return KeptBuffers(
-            [(group, [each.shape for each in group], flattened(group)) for group in self._live_groups()],
+            [Row.of(group) for group in self._live_groups()],
             {id(owner): (buffers.copy(), vars(owner).copy()) for owner, buffers in self._owners if buffers},
             [mapped(each.get_extra_state(), _cloned) for each in self._with_extra_state],
         )
 
+    def _add_written(self, kept: KeptBuffers) -> None:
+        """Add the earlier values of the buffers that were constants until this step."""
+        for buffer, value in self._release_written().items():
+            kept.rows.append(Row([buffer], [value.shape], value.flatten()))
+
     @torch.no_grad()
     def counts_of_new_faults(self, kept: KeptBuffers) -> list[Tensor]:
-        """Return numbers whose sum says how many more values are not finite than were kept. It does not wait."""
-        now = [flattened(group) for group in self._live_groups() if group[0].is_floating_point()]
-        now += tensors_in([each.get_extra_state() for each in self._with_extra_state])
-        before = [*(flat for _, _, flat in kept.groups), *tensors_in(kept.extra_states)]
-        return [*_faults_in(now), *(-count for count in _faults_in(before))]
+        """Return numbers whose sum is above 0 if more values are not finite than were kept. It does not wait."""
+        self._add_written(kept)
+        floating = [group for group in self._live_groups() if group[0].is_floating_point()]
+        now = _faults_in(group[0] if len(group) == 1 else flattened(group) for group in floating)
+        now += _faults_in(tensors_in([each.get_extra_state() for each in self._with_extra_state]))
+        before = _faults_in([*(row.values for row in kept.rows), *tensors_in(kept.extra_states)])
+        return [*now, *(-count for count in before)]
 
     def restore(self, kept: KeptBuffers) -> None:
         self._put_back(kept, only_spoiled=False)
@@ -64,18 +107,16 @@ class Buffers:
 
     @torch.no_grad()
     def _put_back(self, kept: KeptBuffers, *, only_spoiled: bool) -> None:
-        values = {
-            id(buffer): value.view(shape)
-            for group, shapes, flat in kept.groups
-            for buffer, shape, value in zip(group, shapes, torch.split(flat, [s.numel() for s in shapes]), strict=True)
-        }
+        self._add_written(kept)
+        values = {key: value for row in kept.rows for key, value in row.by_id().items()}
+        constants = {id(buffer): value for buffer, value in self._constants.values.items()}
         for owner, buffers in self._owners:
             earlier, attributes = kept.owners.get(id(owner), ({}, {}))
             shapes = layout.shapes_in(buffers)
             for name, live in list(buffers.items()):
                 is_new = earlier.get(name) is None or (earlier[name] is live and id(live) not in values)
                 if _is_spoiled(name, live) or not (only_spoiled or is_new):
-                    _put_back_buffer(owner, name, earlier.get(name), values)
+                    _put_back_buffer(owner, name, earlier.get(name), ChainMap(values, constants))
             if shapes != layout.shapes_in(buffers):
                 vars(owner).update(layout.scalars_in(attributes))
         for module, extra in zip(self._with_extra_state, kept.extra_states, strict=False):
@@ -83,16 +124,34 @@ class Buffers:
                 layout.set_extra_state(module, extra)
 
 
-def _put_back_buffer(owner: nn.Module, name: str, earlier: Tensor | None, values: dict[int, Tensor]) -> None:
+def _put_back_buffer(owner: nn.Module, name: str, earlier: Tensor | None, values: Mapping[int, Tensor]) -> None:
     buffers = layout.buffers_of(owner)
     if earlier is not None and id(earlier) in values:
         value = values[id(earlier)]
-        is_right = overwrite(earlier, value) or torch.equal(earlier, value)
-        buffers[name] = earlier if is_right else value.clone()
+        is_right = overwrite(earlier, value) or torch.equal(earlier, value.to(earlier.device))
+        buffers[name] = earlier if is_right else value.to(earlier.device, copy=True)
     elif earlier is buffers[name] and hasattr(owner, "reset_running_stats"):  # It was lazy until this batch.
         owner.reset_running_stats()  # type: ignore[operator]
     else:
         buffers[name] = earlier
+
+
+def _ordinary(buffers: Iterable[Tensor | None]) -> list[Tensor]:
+    return list(dict.fromkeys(each for each in buffers if each is not None and _is_ordinary(each)))
+
+
+def _grouped(buffers: Iterable[Tensor]) -> list[list[Tensor]]:
+    """Return groups of one device and type. A group of several is no longer than a row may be."""
+    groups: list[list[Tensor]] = []
+    unfilled: dict[object, tuple[list[Tensor], int]] = {}
+    for each in buffers:
+        group, size = unfilled.get((each.device, each.dtype), ([], 0))
+        if not group or size + each.numel() > _LONGEST_ROW:
+            group, size = [], 0
+            groups.append(group)
+        group.append(each)
+        unfilled[each.device, each.dtype] = group, size + each.numel()
+    return groups
 
 
 def _is_ordinary(buffer: Tensor) -> bool:
@@ -115,9 +174,17 @@ def _holds_nan(extra_state: Any) -> bool:
     return any(each is True for each in found)
 
 
-def _faults_in(tensors: list[Tensor]) -> list[Tensor]:
-    return [(~each.isfinite()).sum() for each in tensors if each.is_floating_point() and _is_ordinary(each)]
+def _faults_in(tensors: Iterable[Tensor]) -> list[Tensor]:
+    return [_faults(each) for each in tensors if each.is_floating_point() and _is_ordinary(each)]
+
+
+def _faults(tensor: Tensor) -> Tensor:
+    """Count the values that are not finite. Of a large tensor only the extremes count, which need no copy."""
+    if tensor.numel() <= _LONGEST_ROW:
+        return (~tensor.isfinite()).sum()
+    extremes = torch.stack([tensor.amin(), tensor.amax()])
+    return extremes.isinf().sum() + 2 * extremes.isnan().sum()
 
 
 def _cloned(tensor: Tensor) -> Tensor:
-    return tensor.detach().clone()
+    return with_home(tensor.detach().clone(), tensor.device)

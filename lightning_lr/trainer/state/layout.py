@@ -8,7 +8,7 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from lightning_lr.optim.tensors import on_host, put_back
+from lightning_lr.optim.tensors import at_home, on_host, put_back
 
 
 def buffers_of(module: nn.Module) -> dict[str, Any]:
@@ -65,7 +65,7 @@ def restore_buffers(saved: dict[str, dict[str, Any]], model: nn.Module, values: 
             if shape is None:
                 buffers[name] = None
             elif buffers.get(name) is None and value is not None:
-                buffers[name] = value.to(_device_of(model.parameters()), copy=True)
+                buffers[name] = at_home(value, _device_of(model.parameters()))
 
 
 def restore_extra_state(saved: dict[str, dict[str, Any]], model: nn.Module) -> None:

@@ -1,13 +1,16 @@
 """What a part of the state is, how several go back together, and the smallest parts."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
+import torch
 from lightning.pytorch import Trainer
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_lr.optim.snapshot import parameters_of
+from lightning_lr.optim.tensors import like, on_host
 from lightning_lr.trainer.adapters import internals
 
 
@@ -40,18 +43,34 @@ class Moment:
 
 
 class Gradients:
-    """Which parameters are trained, and the gradients that they hold. Those are kept, and not copied."""
+    """Which parameters are trained, and their gradients. Those wait on the host, to leave room for a backward pass.
 
-    def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer] = ()) -> None:
-        self._parameters = [*model.parameters(), *parameters_of(*optimizers)]
+    The gradients of the `worthless` parameters are not copied, and come back as NaN.
+    """
 
-    def take(self) -> list[tuple[bool, Tensor | None]]:
-        return [(each.requires_grad, each.grad) for each in self._parameters]
+    def __init__(
+        self, model: nn.Module, optimizers: Sequence[Optimizer] = (), worthless: Iterable[Tensor] = ()
+    ) -> None:
+        self._parameters = list(dict.fromkeys([*model.parameters(), *parameters_of(*optimizers)]))
+        self._worthless = set(worthless)
 
-    def restore(self, saved: list[tuple[bool, Tensor | None]]) -> None:
+    def take(self) -> list[tuple[bool, Tensor | float | None]]:
+        return [(each.requires_grad, self._saved_gradient(each)) for each in self._parameters]
+
+    def _saved_gradient(self, parameter: Tensor) -> Tensor | float | None:
+        if (gradient := parameter.grad) is None:
+            return None
+        return math.nan if parameter in self._worthless and not gradient.is_sparse else on_host(gradient)
+
+    @torch.no_grad()
+    def restore(self, saved: list[tuple[bool, Tensor | float | None]]) -> None:
+        self.drop()
         for parameter, (requires_grad, gradient) in zip(self._parameters, saved, strict=True):
             parameter.requires_grad = requires_grad
-            parameter.grad = gradient
+            if isinstance(gradient, Tensor):
+                parameter.grad = like(parameter, gradient)
+            elif gradient is not None:
+                parameter.grad = torch.full_like(parameter, gradient)
 
     def drop(self) -> None:
         for parameter in self._parameters:

@@ -1,10 +1,13 @@
 """`TrainingState`: everything that training changes, except the clock, the rate and the position in the data."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from lightning.pytorch import Trainer
+from torch import Tensor
 
-from lightning_lr.trainer.state import layout
+from lightning_lr.optim.tensors import mapped
+from lightning_lr.trainer.state import homes, layout
 from lightning_lr.trainer.state.averages import Averages
 from lightning_lr.trainer.state.optimizers import OptimizerExtras
 from lightning_lr.trainer.state.parts import Gradients, Part, Scaler
@@ -35,8 +38,15 @@ class TrainingState:
         layout.check_extra_state(self._trainer.lightning_module)
         self.weights.start()
 
-    def take(self) -> SavedState:
-        return {key: part.take() for key, part in self._parts.items()}
+    def take(self, constants: Mapping[Tensor, Tensor] | None = None) -> SavedState:
+        """Copy the state to the host. `constants` has the tensors that already have a copy there, with that copy."""
+        others = {key: part.take() for key, part in self._parts.items() if part is not self.weights}
+        return {"modules": self.weights.take(constants)} | others
+
+    def adopt(self, loaded: SavedState) -> None:
+        """Make a state from a checkpoint ready to be put back."""
+        homes.read_in(loaded, self._trainer.strategy.root_device)
+        self.weights.adopt(loaded["modules"])
 
     def restore(self, saved: SavedState) -> None:
         """Put a saved state back. The gradients are dropped, since they belong to the abandoned weights."""
@@ -50,4 +60,10 @@ class TrainingState:
 def for_checkpoint(saved: SavedState, trainer: Trainer) -> SavedState:
     """Return a saved state without the frozen values that the checkpoint holds anyway."""
     weights = Weights(trainer, Averages(trainer).modules)
-    return saved | {"modules": weights.without_unchanged(saved["modules"])}
+    shorter = saved | {"modules": weights.without_unchanged(saved["modules"])}
+    return homes.written_out(shorter, trainer.strategy.root_device)
+
+
+def from_checkpoint(loaded: Any) -> Any:
+    """Copy loaded states to the host. Where a tensor was loaded says nothing of where it belongs."""
+    return mapped(loaded, lambda tensor: tensor.to("cpu", copy=True))

@@ -2,7 +2,7 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -72,26 +72,28 @@ class Weights:
         held = snapshot.parameters_of(*self._trainer.optimizers)
         return {each for each in held if each.requires_grad and not is_lazy(each)}
 
-    def _look_at_frozen(self) -> dict[str, dict[str, frozen.Entry]]:
+    def _look_at_frozen(self, leave_out: Container[Tensor] = frozenset()) -> dict[str, dict[str, frozen.Entry]]:
         trained = self._trained()
         tensors = self._tensors()
-        names = {name for name, tensor in tensors[MODEL].items() if tensor not in trained and _may_be_frozen(tensor)}
+        untrained = {name: tensor for name, tensor in tensors[MODEL].items() if tensor not in trained}
+        names = {name for name, tensor in untrained.items() if _may_be_frozen(tensor) and tensor not in leave_out}
         entries = {}
         for key, own in tensors.items():  # The average of a frozen weight is frozen too.
             still = {n: t for n, t in own.items() if (n if key == MODEL else n.removeprefix("module.")) in names}
             entries[key] = self._frozen[key].entries(still, trained)
         return entries
 
-    def take(self) -> SavedWeights:
-        entries = self._look_at_frozen()
-        return {
-            key: {
-                "tensors": snapshot.take(module, held, leave_out=entries[key]),
-                "frozen": entries[key],
-                "layout": layout.take(module),
-            }
-            for key, (module, held) in self._modules().items()
-        }
+    def take(self, constants: Mapping[Tensor, Tensor] | None = None) -> SavedWeights:
+        constants = constants or {}
+        entries = self._look_at_frozen(leave_out=constants)
+        taken: SavedWeights = {}
+        for key, (module, held) in self._modules().items():
+            shared = {name: constants[each] for name, each in module.named_buffers() if each in constants}
+            tensors = snapshot.take(module, held, leave_out={*entries[key], *shared})
+            for name, value in shared.items():
+                tensors[name]["value"] = value
+            taken[key] = {"tensors": tensors, "frozen": entries[key], "layout": layout.take(module)}
+        return taken
 
     def restore(self, saved: SavedWeights) -> None:
         internals.free_gathered_weights(self._trainer)

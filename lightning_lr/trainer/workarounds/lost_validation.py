@@ -5,8 +5,8 @@ A plateau rule would lose that reading. Seen from Lightning 2.5 to 2.6.6; 2.4 ru
 
 from lightning.pytorch import Trainer
 
-from lightning_lr.trainer.adapters import other_callbacks
 from lightning_lr.trainer.adapters.other_callbacks import validates
+from lightning_lr.trainer.extra_validation import validate_aside
 from lightning_lr.trainer.plateau.monitor import Monitor
 from lightning_lr.trainer.reporter import say
 
@@ -17,6 +17,6 @@ def run_it(trainer: Trainer, monitors: list[Monitor]) -> None:
     validated = bool(epochs) and validates(trainer)
     if validated:
         say(f"Running the validation that was due at step {trainer.global_step}, for the plateau rule.")
-        other_callbacks.validate_aside(trainer, epochs[0])
+        validate_aside(trainer, epochs[0])
     for monitor in monitors:
         monitor.catch_up(validated)
