@@ -42,6 +42,7 @@ ON_OBJECTS = {
     "_option_string_actions": argparse.ArgumentParser,
     "_orig_mod": lambda: torch.compile(torch.nn.Linear(1, 1)),
     "_parse_loop_limits": module("lightning.pytorch.loops.utilities"),
+    "_parser": lambda: importlib.import_module("lightning.pytorch.cli").LightningCLI,
     "_reset_state": lambda: torch.distributed.Reducer,
     "_schema": lambda: torch.ops.aten.add_.Tensor,
     "_reduce_lr": lambda: torch.optim.lr_scheduler.ReduceLROnPlateau,

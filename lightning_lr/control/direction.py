@@ -51,15 +51,11 @@ def doubt_of(monitor: str, mode: str, direction: Direction | None) -> str | None
 
 
 def doubt_of_a_stall(monitor: str, direction: Direction | None, first: float, latest: float) -> str | None:
-    """Return a warning if a metric has never improved in the direction that was guessed for it."""
-    if direction is None and first < latest < math.inf:
-        moved = "risen"
-    elif direction == Direction("max", "its name") and first > latest:
-        moved = "fallen"
-    else:
+    """Return a warning if nothing tells a metric's direction, and it has only risen."""
+    if direction is not None or not first < latest < math.inf:
         return None
     return (
-        f"{monitor!r} has only {moved}, from {first:.6g} to {latest:.6g}, which Plateau takes for a stall. "
+        f"{monitor!r} has only risen, from {first:.6g} to {latest:.6g}, which Plateau takes for a stall. "
         'If higher is better, pass mode="max". If lower is, pass mode="min".'
     )
 

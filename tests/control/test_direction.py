@@ -33,9 +33,9 @@ def test_in_a_plain_loop():
     assert current(scheduler.optimizer) == [0.1]
 
 
-def test_a_name_that_misleads_is_told_before_the_first_cut():
-    scheduler = ScheduledLR(plain_optimizer(1.0), Constant(), plateau=Plateau("val_dice", patience=1))
-    scheduler.observe(0.5)
+def test_a_metric_of_no_known_direction_that_only_rises_is_told_before_the_first_cut():
+    scheduler = ScheduledLR(plain_optimizer(1.0), Constant(), plateau=Plateau("score", patience=1))
+    scheduler.observe(0.3)
     scheduler.observe(0.4)
-    with pytest.warns(UserWarning, match="has only fallen"):
-        scheduler.observe(0.3)
+    with pytest.warns(UserWarning, match="has only risen"):
+        scheduler.observe(0.5)

@@ -1,6 +1,7 @@
 """What a step costs on a device: waits, collective calls, memory and traffic."""
 
 import gc
+import itertools
 
 import pytest
 import torch
@@ -26,10 +27,12 @@ class Wide(LightningModule):
         for layer in self.layers:
             nn.init.eye_(layer.weight)
         self.factors, self.optimizer, self.settings = factors or {}, optimizer, {"lr": 1e-5} | settings
-        self.automatic_optimization, self.replays = not manual, 0
+        self.automatic_optimization = not manual
+        self.replays = itertools.count().__next__  # A replay puts plain attributes back.
 
     def training_step(self, batch):
-        self.replays += in_trial(self.trainer)
+        if in_trial(self.trainer):
+            self.replays()
         loss = self.layers(torch.ones(2, WIDTH, device=self.device)).float().square().mean()
         loss = loss * self.factors.get(self.global_step, 1)
         if not self.automatic_optimization:
@@ -104,7 +107,7 @@ def test_a_replay_fits_where_a_step_fits(factors, manual):
     model, recovery = Wide(factors, manual=manual), DivergenceRecovery(rewind_on_loss=True)
     with_replays = peak_bytes(lambda: guarded(model, steps=40, recovery=recovery, **trainers.options()))
     bare = peak_bytes(lambda: fit(model=Wide(manual=manual), val=None, max_steps=3, **trainers.options()))
-    assert model.replays
+    assert model.replays() > 0
     assert with_replays < bare + WEIGHTS / 20
 
 

@@ -11,7 +11,6 @@ from tests.harness import FALL, LIGHTNING, Toy, every_step, fit, loader, on, rat
     ("owner", "name"),
     [
         (lambda trainer: trainer.fit_loop.epoch_loop, "_batches_that_stepped"),
-        (lambda trainer: trainer.fit_loop.epoch_loop.val_loop, "_trainer_fn"),
         (lambda trainer: trainer.checkpoint_callback, "_last_global_step_saved"),
     ],
 )

@@ -220,6 +220,6 @@ def test_a_restore_that_is_due_in_a_checkpoint_is_made_under_a_new_plan_too():
 def test_a_frozen_weight_whose_values_changed_places_goes_back():
     model = Wandering()
     model.mask = torch.nn.Parameter(torch.tensor([1.0, 1, 0, 0]), requires_grad=False)
-    flip = at_step(3, lambda _: model.mask.data.copy_(model.mask.flip(0)))
-    fit(ScheduleCallback(plateau=plateau()), flip, model=model, batches=2, max_epochs=2)
+    flip = at_step(5, lambda _: model.mask.data.copy_(model.mask.flip(0)))
+    fit(ScheduleCallback(plateau=plateau()), flip, model=model, batches=2, max_epochs=3)
     assert model.mask.tolist() == [1, 1, 0, 0]
