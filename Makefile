@@ -9,7 +9,7 @@ INSTALL = -m pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 PYTEST = -m pytest -q -n 2 --dist loadgroup
 
-.PHONY: demo test test-fast fuzz lint docs test-oldest test-third-party bench bench-cooldown bench-recovery bench-peak pictures
+.PHONY: demo test test-fast fuzz lint docs test-oldest test-deepspeed test-third-party bench bench-cooldown bench-recovery bench-peak pictures
 
 demo: .venv/has-examples
 	.venv/bin/python examples/digits.py
@@ -39,6 +39,13 @@ test-oldest:
 	.venv-oldest/bin/python $(INSTALL) --no-deps timm
 	.venv-oldest/bin/python $(PYTEST)
 	.venv-oldest/bin/python $(PYTEST) -rs tests/second_device
+
+# DeepSpeed on the CPU. It compiles one operator, so it needs a C++ compiler.
+test-deepspeed:
+	$(PYTHON) -m venv .venv-deepspeed
+	.venv-deepspeed/bin/python $(INSTALL) "$(TORCH)" setuptools wheel
+	DS_BUILD_OPS=0 DS_ACCELERATOR=cpu .venv-deepspeed/bin/python $(INSTALL) deepspeed==0.20.4 --editable ".[test]"
+	PATH="$(CURDIR)/.venv-deepspeed/bin:$$PATH" DS_ACCELERATOR=cpu .venv-deepspeed/bin/python -m pytest -q tests/with_deepspeed
 
 # Real projects and pretrained models. They are too heavy for CI, and have an environment of their own.
 .venv-third-party/ready: pyproject.toml

@@ -115,7 +115,7 @@ def callback_for(case, index, restart):
         groups=[index],
         plateau=None if rule["patience"] is None else lr.Plateau(case["monitor"], **plateau),
         cooldown=lr.Cooldown(f"{case['cooldown']} {'samples' if case['budget'] else 'steps'}", shape="linear"),
-        budget=lr.Budget(f"{case['total']} samples", case.get("count")) if case["budget"] else None,
+        budget=lr.Budget(f"{case['total']} samples", count=case.get("count")) if case["budget"] else None,
         scale_file=f"files/{index}",
         on_change="restart" if restart else None,
     )

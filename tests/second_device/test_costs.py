@@ -57,7 +57,7 @@ def in_steps(first, last, seen, what, callbacks, model, **options):
 
 def waits(*callbacks, model=None, **options):
     with device.watch() as seen:
-        return in_steps(3, 13, seen, "waits", callbacks, model or Wide(), **trainers.options(), **options)
+        return in_steps(4, 14, seen, "waits", callbacks, model or Wide(), **trainers.options(), **options)
 
 
 @pytest.mark.filterwarnings("ignore:lightning_lr")
@@ -85,7 +85,7 @@ def test_only_recovery_adds_a_collective_call_and_only_one(with_recovery, added)
         with device.watch() as seen:
 
             def run(rank):
-                return in_steps(3, 13, seen, "collectives", callbacks(), Wide(), **trainers.options(ddp={}))
+                return in_steps(4, 14, seen, "collectives", callbacks(), Wide(), **trainers.options(ddp={}))
 
             return ranks.on_ranks(2, run)[0]
 

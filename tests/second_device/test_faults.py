@@ -46,7 +46,7 @@ def test_a_made_up_validation_leaves_the_metric_and_the_generator_of_the_device(
 def test_a_search_with_dropout_has_a_result_and_leaves_no_trace(precision):
     def run(peak):
         rule, model = ScheduleCallback(Linear(), peak=peak), Dropping()
-        with device.watch(refuse_float64=True):
+        with device.watch(refuse_float64=precision is None):  # torch's own scaler needs it.
             fit(rule, DivergenceRecovery(), model=model, batches=30, max_epochs=1, **trainers.options(None, precision))
         return rule.peak_search, [each.tolist() for each in model.parameters()]
 
@@ -137,19 +137,25 @@ class OutOfMemory(Wide):
         if self.where == "forward":
             self.gathers()
         loss = super().training_step(batch)
-        loss.register_hook(lambda _: self.fail("backward"))
         return loss if self.spare is None or self.global_step not in self.factors else loss + self.spare.sum()
+
+    def backward(self, loss, *args, **kwargs):
+        self.fail("backward")  # An error within autograd would abort a process whose device is written in Python.
+        super().backward(loss, *args, **kwargs)
 
     def gathers(self):
         pass
 
 
 def on_two_ranks(make_model, **ddp):
+    on_cpu = ddp.get("find_unused_parameters") or ddp.get("static_graph")  # On a device, these need pinned memory.
+
     def run(rank):
-        trainer = guarded(model := make_model(), steps=10, **trainers.options(ddp=ddp))
+        hardware = trainers.on_cpu_ranks(**ddp) if on_cpu else trainers.options(ddp=ddp)
+        trainer = guarded(model := make_model(), steps=10, **hardware)
         return trainer.skips, sum(each.sum().item() for each in model.parameters())
 
-    first, second = ranks.on_ranks(2, run, seconds=5)
+    first, second = ranks.on_ranks(2, run, "gloo" if on_cpu else ranks.BACKEND, seconds=5)
     assert first == second
     assert math.isfinite(first[1])
     return first[0]

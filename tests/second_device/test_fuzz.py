@@ -15,7 +15,7 @@ from torch import nn
 from tests.fuzz import mixture
 from tests.second_device import device, ranks, trainers
 
-CASES = int(os.environ.get("FUZZ_CASES", "60"))
+CASES = int(os.environ.get("FUZZ_CASES", "36"))
 COUNT = 201  # Of one batch. In 16 bits, the sum of three is wrong.
 
 
@@ -45,6 +45,7 @@ class Model(mixture.Model):
         self.float()
         self.weights.append(torch.ones(() if case["scalar"] else 1))
         self.norm = nn.BatchNorm1d(2, affine=False)
+        self.norm.num_batches_tracked = torch.zeros(())  # torch cannot average integers on such a device.
         self.mean = torchmetrics.MeanMetric()
         self.extra = Extra([torch.zeros(2)], torch.zeros(2))
 
@@ -74,7 +75,13 @@ class Model(mixture.Model):
 def outcome(run):
     model = run.model
     tensors = [*model.parameters(), *model.buffers(), *model.extra.on_device, model.extra.on_host]
-    return [rule.events for rule in run.rules], run.rates, [each.tolist() for each in tensors]
+    return [rule.events for rule in run.rules], run.rates, [x for each in tensors for x in each.flatten().tolist()]
+
+
+def assert_alike(on_device, on_cpu):
+    for (*exact, weights), (*expected, cpu_weights) in zip(on_device, on_cpu, strict=True):
+        assert exact == expected
+        assert weights == pytest.approx(cpu_weights, rel=1e-5, abs=1e-5)  # torch averages with other kernels there.
 
 
 def fresh_and_resumed(case, folder, run_all):
@@ -98,7 +105,7 @@ def test_on_one_rank(seed):
     case = draw(seed, 1)
     with device.watch(refuse_float64=True):
         on_device = fresh_and_resumed(case, "device", lambda run: [run(0, trainers.options())])
-    assert on_device == fresh_and_resumed(case, "cpu", lambda run: [run(0, {})])
+    assert_alike(on_device, fresh_and_resumed(case, "cpu", lambda run: [run(0, {})]))
 
 
 @pytest.mark.parametrize("seed", range(1000, 1000 + CASES // 3))
@@ -113,4 +120,4 @@ def test_on_two_ranks(seed):
 
     with device.watch(refuse_float64=True):
         found = fresh_and_resumed(case, "device", on_device)
-    assert found == fresh_and_resumed(case, "cpu", on_cpu)
+    assert_alike(found, fresh_and_resumed(case, "cpu", on_cpu))

@@ -51,6 +51,6 @@ def options(ddp: dict | None = None, precision: str | None = None, package: str 
     return own | {"strategy": strategy, "devices": dist.get_world_size()}
 
 
-def on_cpu_ranks() -> dict:
+def on_cpu_ranks(**ddp: Any) -> dict:
     """Return the arguments for DDP on the CPU, within `on_ranks(..., backend="gloo")`."""
-    return {"strategy": DDPStrategy(cluster_environment=environment()), "devices": dist.get_world_size()}
+    return {"strategy": DDPStrategy(cluster_environment=environment(), **ddp), "devices": dist.get_world_size()}
