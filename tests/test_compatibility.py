@@ -1,15 +1,9 @@
 """The table in docs/devices.md of what works with what."""
 
-import contextlib
-
 import pytest
 from lightning.pytorch import callbacks
-from lightning.pytorch.accelerators import CPUAccelerator
-from lightning.pytorch.strategies import FSDPStrategy, SingleDeviceStrategy
 
 from lightning_lr import AutoPeak, Cooldown, DivergenceRecovery, Linear, Plateau, ScheduleCallback, find_peak
-from lightning_lr.trainer.adapters import other_callbacks
-from lightning_lr.tuning import support
 from tests.harness import ROOT, at_step, close, loader, trainer_with, used
 from tests.trainer.recovery.runs import scaler, spoil
 from tests.tuning.test_peak import Known
@@ -54,27 +48,12 @@ def rates_with(feature, *more, manual=False, **options):
     return used(trainer.optimizers[0])
 
 
-# These need hardware or libraries that may be missing, so the plain strategy is passed off as each of them.
-DISGUISES = {
-    "DeepSpeed": (other_callbacks, "DeepSpeedStrategy", SingleDeviceStrategy),
-    "XLA": (other_callbacks, "XLAAccelerator", CPUAccelerator),
-    "`FSDPStrategy`": (support, "SingleDeviceStrategy", FSDPStrategy),
-}
+def test_every_cell_has_been_run_or_is_refused():
+    assert {cell for (setting, _), cell in CELLS.items() if setting != "XLA"} == {"tested", "refused"}
 
 
-@pytest.mark.parametrize("feature", FEATURES)
-@pytest.mark.parametrize("setting", DISGUISES)
-def test_a_feature_is_refused_exactly_where_the_table_says_so(setting, feature, monkeypatch):
-    monkeypatch.setattr(*DISGUISES[setting])
-    is_refused = CELLS[setting, feature] == "refused"
-    with pytest.raises(ValueError, match="does not work under") if is_refused else contextlib.nullcontext():
-        assert rates_with(feature)
-
-
-def test_the_only_other_refusal_is_find_peak_under_ddp_spawn():
-    assert set(CELLS.values()) == {"tested", "refused", "not run"}
-    others = [place for place, cell in CELLS.items() if cell == "refused" and place[0] not in DISGUISES]
-    assert others == [("`ddp_spawn`", "`find_peak`")]
+def test_find_peak_is_refused_under_ddp_spawn():
+    assert CELLS["`ddp_spawn`", "`find_peak`"] == "refused"
     with pytest.raises(ValueError, match="does not work under"):
         rates_with("`find_peak`", strategy="ddp_spawn", devices=2)
 

@@ -19,6 +19,7 @@ from lightning_lr import (
     Budget,
     Cooldown,
     Cosine,
+    DivergenceRecovery,
     Function,
     Linear,
     Plateau,
@@ -233,6 +234,38 @@ def steering():
     run("scale_file", ScheduleCallback(scale_file=f"scale{torch.distributed.get_rank()}"), write, max_steps=14)
 
 
+class Steerer(Callback):
+    def __init__(self, rule):
+        self.rule = rule
+
+    def on_train_batch_end(self, trainer, *_):
+        if trainer.global_step == 2:
+            self.rule.set_scale(0.5)
+        elif trainer.global_step == 10:
+            self.rule.start_cooldown()
+
+
+def steered(name, *callbacks, plateau=None, **options):
+    budget, cooldown = Budget("200 samples", count=five), Cooldown("40 samples", shape="linear")
+    rule = ScheduleCallback(budget=budget, cooldown=cooldown, plateau=plateau)
+    run(name, rule, Steerer(rule), *callbacks, max_epochs=-1, **options)
+
+
+class OneBadBatch(Toy):
+    def training_step(self, batch, batch_idx):
+        is_bad = self.global_step == 5 and self.global_rank == 1
+        return super().training_step(batch, batch_idx) * (float("nan") if is_bad else 1)
+
+    def on_train_end(self):
+        report("spawn_weight", self.global_rank, self.weights[0][0].item())
+
+
+def spawned():
+    fresh_and_resumed("spawn", lambda: [plan()], Toy, lambda: "ddp_spawn")
+    plateau = Plateau(factor=0.5, patience=0, restore_best=True)
+    steered("spawn_steered", DivergenceRecovery(), plateau=plateau, model=OneBadBatch(), strategy="ddp_spawn")
+
+
 def groups_under_fsdp():
     from torch.distributed.fsdp import FullyShardedDataParallel
 
@@ -273,6 +306,7 @@ def ddp():
     if not SHARDS_ON_CPU:
         return
     groups_under_fsdp()
+    steered("fsdp2_steered", model=Sharded(), strategy=ModelParallelStrategy(2, 1))
     rule, model = ScheduleCallback(Linear(), budget=Budget("20 samples", count=five)), Toy()
     model.configure_model = lambda: None
     run("tensor_parallel", rule, model=model, strategy=ModelParallelStrategy(1, 2), max_epochs=-1)
@@ -292,4 +326,4 @@ if __name__ == "__main__":
     elif sys.argv[1] == "alone":
         on_one_rank()
     else:
-        fresh_and_resumed("spawn", lambda: [plan()], Toy, lambda: "ddp_spawn")
+        spawned()

@@ -13,8 +13,8 @@ from torch.distributed.fsdp import FullyShardedDataParallel, StateDictType
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from lightning_lr import DivergenceRecovery, Plateau, ScheduleCallback
-from tests.harness import SHARDS_ON_CPU, every_step, fit, on
-from tests.programs.two_ranks import report
+from tests.harness import SHARDS_ON_CPU, Toy, every_step, fit, on
+from tests.programs.two_ranks import report, steered
 
 
 class FSDPOnCPU(FSDPStrategy):
@@ -147,3 +147,9 @@ if __name__ == "__main__":
     giving_up()
     for kind in ("ddp", "zero", *sharded):
         restoring(kind)
+    if SHARDS_ON_CPU:
+        steered("fsdp_steered", model=Toy(), strategy=FSDPOnCPU())
+        try:
+            train(Network("fsdp"), ScheduleCallback(peak="auto"), max_steps=4)
+        except ValueError as error:
+            report("fsdp_search", torch.distributed.get_rank(), str(error))

@@ -9,9 +9,9 @@ import torchmetrics
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 
-from lightning_lr import AutoPeak, DivergenceRecovery, Linear, Plateau, ScheduleCallback, in_trial
+from lightning_lr import AutoPeak, DivergenceRecovery, Linear, Plateau, ScheduleCallback, find_peak, in_trial
 from lightning_lr.trainer.adapters import ranks as our_ranks
-from tests.harness import every_step, fit
+from tests.harness import every_step, fit, loader, trainer_with
 from tests.second_device import device, ranks, trainers
 from tests.second_device.test_costs import Wide
 from tests.second_device.test_fuzz import Extra
@@ -53,6 +53,17 @@ def test_a_search_with_dropout_has_a_result_and_leaves_no_trace(precision):
     search, weights = run(AutoPeak(cost=100))
     assert search.applied
     assert run(search.peak) == (None, weights)
+
+
+@pytest.mark.filterwarnings("ignore:lightning_lr")
+def test_two_ranks_search_as_they_do_on_the_cpu():
+    def run(hardware):
+        trainer = trainer_with(ScheduleCallback(Linear()), max_steps=20, **hardware)
+        return find_peak(trainer, Wide(lr=0.01), loader(40), cost=60).trials
+
+    on_device, same = ranks.on_ranks(2, lambda rank: run(trainers.options(ddp={})))
+    assert on_device == same == ranks.on_ranks(2, lambda rank: run(trainers.on_cpu_ranks()), "gloo")[0]
+    assert len(on_device) > 2
 
 
 class Manual(Wide):

@@ -59,6 +59,10 @@ def test_spawned(tmp_path):
         alone = rates(plan(), max_steps=16, ckpt=tmp_path / "spawn/step=8.ckpt")
     assert alone == ranks("spawn_fresh")[8:]
 
+    # One update is skipped, and the cut at step 8 goes back to the weights of step 4.
+    assert ranks("spawn_steered") == [1, 1, *[0.5] * 5, 0.25, 0.25, *(0.25 * each for each in FALL)]
+    assert ranks("spawn_weight") == -(3 + 0.5 + 0.25 * sum(FALL))
+
 
 def test_the_length_is_that_of_one_ranks_share_and_is_said_once(ranks):
     assert ranks("length") == [1 - t / 8 for t in range(8)]
@@ -175,6 +179,17 @@ def test_a_fault_on_one_rank_is_skipped_and_rewound_on_all(recovering, kind):
     assert result["blamed"][0] == [20, 1, "layers.0"]
     assert result["blamed"][1] in ([24, 1, "layers.0"], [25, 1, "layers.0"])
     assert result["last_blamed"] == [1, "layers.2"]
+
+
+@sharding
+def test_a_budget_a_scale_and_a_cooldown_under_both_kinds_of_fsdp(ranks, recovering):
+    expected = [1, 1, *[0.5] * 8, *(0.5 * each for each in FALL)]
+    assert ranks("fsdp2_steered") == recovering("fsdp_steered") == expected
+
+
+@sharding
+def test_a_search_is_refused_under_the_older_fsdp(recovering):
+    assert "does not work under this FSDPOnCPU" in recovering("fsdp_search")
 
 
 def test_a_healthy_step_adds_one_all_reduce(recovering):

@@ -165,12 +165,16 @@ def weights_and_moments(trainer):
 
 
 @pytest.mark.parametrize("precision", ["32-true", "16-mixed"])
+@pytest.mark.parametrize("is_compiled", [False, True])
 @pytest.mark.filterwarnings("ignore:lightning_lr")
-def test_peak_auto_trains_as_the_found_peak_does(precision):
+def test_peak_auto_and_recovery_train_as_the_found_peak_does(precision, is_compiled):
     def run(peak):
-        rule, model = ScheduleCallback(Linear(), peak=peak), Network({5: math.nan})
+        rule, model = ScheduleCallback(Linear(), peak=peak), Network({5: math.nan}, fused=True)
+        if is_compiled:
+            model.layers.compile()
         options = {"batches": 100, "val": None, "max_steps": 40, "precision": precision} | GPU
         fit(rule, DivergenceRecovery(), model=model, **options)
+        assert [event["step"] for event in rule.events if event["kind"] == "skip"] == [6]
         return rule.peak_search, [each.tolist() for each in model.parameters()]
 
     search, weights = run(AutoPeak(cost=200))

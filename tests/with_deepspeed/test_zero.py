@@ -1,5 +1,7 @@
 """The real DeepSpeed, on the CPU and one rank. `make test-deepspeed` runs these."""
 
+import importlib
+
 import pytest
 import torch
 from lightning.pytorch import LightningModule
@@ -25,10 +27,8 @@ STAGES = pytest.mark.parametrize("stage", [1, 2, 3])
 
 @pytest.fixture(autouse=True)
 def _without_gpus(monkeypatch):
-    monkeypatch.setattr("deepspeed.comm.torch.build_shm_op", lambda: None)
-    monkeypatch.setattr(
-        "lightning.pytorch.strategies.deepspeed._validate_device_index_selection", lambda devices: None
-    )
+    monkeypatch.setattr(importlib.import_module("deepspeed.comm.torch"), "build_shm_op", lambda: None)
+    monkeypatch.setattr("lightning.pytorch.strategies.deepspeed._validate_device_index_selection", lambda devices: None)
 
 
 class OnCPU(DeepSpeedStrategy):
