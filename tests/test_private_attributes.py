@@ -31,7 +31,8 @@ class WithHyperparameters(LightningModule):
 ON_OBJECTS = {
     **dict.fromkeys(["_foreach_add_", "_foreach_norm", "_foreach_zero_", "_utils"], module("torch")),
     **dict.fromkeys(["_get_module_state", "_insert_module_state"], module("torch.distributed._composable_state")),
-    **dict.fromkeys(["_backward_hooks", "_version"], lambda: torch.ones(1)),
+    **dict.fromkeys(["_backward_hooks", "_post_accumulate_grad_hooks", "_version"], lambda: torch.ones(1)),
+    "_module_state_mapping": module("torch.distributed._composable_state"),
     "_buffers": torch.nn.Module,
     "_flatten_dense_tensors": module("torch._utils"),
     "_get_default_store": module("torch.distributed.distributed_c10d"),

@@ -131,6 +131,10 @@ class Controller:
     def record(self, kind: str, **details: Any) -> Event:
         return self._state.record(kind, **details)
 
+    def withdraw(self, kind: str) -> None:
+        """Drop the events of a kind, since no update has followed from them."""
+        self._state.history.events = [event for event in self.events if event["kind"] != kind]
+
     def record_use(self, value: float) -> None:
         """Note the value that the first group uses now, for the picture of the run's past."""
         history = self._state.history

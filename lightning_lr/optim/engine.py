@@ -100,6 +100,11 @@ class Engine:
         if named != self.controller.groups:
             self.controller.set_groups(named)
 
+    def read_peaks(self) -> None:
+        """Take the peaks from the binding again."""
+        pairs = zip(self.controller.groups, self.binding.groups(), strict=True)
+        self._set_groups([replace(group, peak=now.peak) for group, now in pairs])
+
     def take_found_peaks(self) -> None:
         """Take the values that a finder has left in the groups as their peaks."""
         binding = self.binding

@@ -21,7 +21,7 @@ from lightning_lr.trainer.fit import diagnostics
 from lightning_lr.trainer.fit.coordinator import Coordinator
 from lightning_lr.trainer.options import specs_in
 from lightning_lr.trainer.recovery import DivergenceRecovery
-from lightning_lr.trainer.rehearsal.rehearsal import NO_STEP, Rehearsal
+from lightning_lr.trainer.rehearsal.rehearsal import NoStepError, Rehearsal
 from lightning_lr.trainer.rehearsal.stand_ins import Done, Driver
 from lightning_lr.trainer.reporter import warn_of_length
 
@@ -75,12 +75,12 @@ def preview(
     with (
         hidden_in_errors(),
         checks.held_warnings() as warnings,
-        Rehearsal(trainer, model, train_dataloaders, val_dataloaders, datamodule) as rehearsal,
+        Rehearsal(trainer, model, train_dataloaders, val_dataloaders, datamodule, on_host=True) as rehearsal,
         contextlib.suppress(Done),
     ):
         rehearsal.preview(planner, peak, ckpt_path)
     if (result := planner.preview) is None:
-        raise ValueError(NO_STEP)
+        raise NoStepError
     result.warnings = warnings
     result.unknowns += [what for cls, what in _DECIDED_IN_THE_RUN.items() if other_callbacks.find(trainer, cls)]
     for message in result.warnings:

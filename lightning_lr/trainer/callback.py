@@ -117,22 +117,22 @@ class ScheduleCallback(KeepsCode, RuleOptions, EitherCallback):
         else:
             other_callbacks.place(trainer, self)
             if self._searches_in(trainer):
-                _on_demand("tuning.support").check(trainer, 'peak="auto"')
+                _on_demand("tuning.auto").prepare(trainer)
 
     def _searches_in(self, trainer: Trainer) -> bool:
         wanted = any(spec.rule.auto_peak for _, spec in specs_in(trainer))
-        return wanted and self._coordinator.fit is None and self._coordinator.choice.source != "rehearsal"
+        return wanted and self._coordinator.choice.source != "rehearsal"
 
     @override
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._coordinator = Coordinator.of(trainer)
         self._coordinator.bind(self)
+        if self._searches_in(trainer) or self._coordinator.choice.source == "search":
+            _on_demand("tuning.auto").join_the_fit(trainer)
 
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._coordinator = Coordinator.of(trainer)
-        if self._searches_in(trainer):
-            _on_demand("tuning.auto").search_if_fresh(trainer)
         self._coordinator.start(self)
 
     @override

@@ -14,10 +14,12 @@ _AUTO_STEPS = 4000
 _LEAST_SHARE = 0.25  # Of the run. It also serves to guess the length of a run from a cost in steps.
 _LONGEST_TRIAL, _LONGEST_SHARE = 10_000, 1 / 50  # Under "auto", whichever is more.
 _LONGEST_TRIALS_PER_COST = 5
+_SHARE_FOR_STEPS = 0.6  # Of the time. The rest is for starting the trials.
 
 
-def limits_for(cost: Length, run: RunInfo, stops_early: bool) -> Limits:
-    """Return what a search may spend. If the run `stops_early`, its limit says little about its length."""
+def limits_for(cost: Length, run: RunInfo, seconds: float | None) -> Limits:
+    """Return what a search may spend in those seconds. If the run stops early, its limit says little of its length."""
+    stops_early = run.stops_early
     longest = run.steps or math.inf
     if cost != "auto":
         allowed = _in_steps(cost, run)
@@ -27,10 +29,13 @@ def limits_for(cost: Length, run: RunInfo, stops_early: bool) -> Limits:
         longest = min(longest, max(_LONGEST_TRIAL, _LONGEST_SHARE * run.steps))
         allowed = math.floor(min(max(_AUTO_STEPS, _LEAST_SHARE * run.steps), run.steps))
         allowed = min(allowed, max(_AUTO_STEPS, math.floor(_LONGEST_TRIALS_PER_COST * longest)))
+    if seconds is not None and run.seconds_per_step:
+        allowed = min(allowed, math.floor(_SHARE_FOR_STEPS * seconds / run.seconds_per_step) + run.cost)
     run_steps = run.steps or round(allowed / _LEAST_SHARE)
     passes = run.steps / run.steps_per_epoch if run.steps and run.steps_per_epoch and not stops_early else 0
     val_batches = tuple(run.val_batches)
-    return Limits(allowed - run.cost, run_steps, int(min(longest, run_steps)), run.steps_per_batch, val_batches, passes)
+    longest = int(min(longest, run_steps))
+    return Limits(allowed - run.cost, run_steps, longest, run.steps_per_batch, val_batches, passes, run.validations)
 
 
 def depends_on_the_length(cost: Length) -> bool:

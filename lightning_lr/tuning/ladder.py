@@ -18,6 +18,8 @@ MANY_PASSES = 20  # Over the training data. From here on a run may overfit.
 
 _STEEP_DRIFT = 0.45  # A smaller measured drift is noise.
 _SHORTEST_TRIAL = 2
+_STREAM = 10  # Batches. A guess at a validation set that has no length.
+ALL_BATCHES = 10**9
 _VALIDATION_SHARE = 1 / 6  # Of a trial's cost, at most.
 _NO_RATE = 1e-6  # Times the lowest peak. A trial at that rate stands for the untrained model.
 
@@ -31,6 +33,8 @@ class Limits(NamedTuple):
     steps_per_batch: float = 1
     val_batches: tuple[float, ...] = ()  # Of each loader.
     passes: float = 0
+    validations: float = 1  # A trial as long as the run makes them all.
+    needs_whole_validation: bool = False
 
 
 @dataclass
@@ -77,13 +81,25 @@ class Ladder:
         for number, (share, most_trials) in enumerate(plan):
             rung = self._last_rung(most_trials) if share is None else self._rung(share * self._limits.allowed)
             scored = [each for each in self.rungs if each.has_a_score]
-            if self.rungs and (rung.steps < 1.5 * self.rungs[-1].steps or not scored):
+            least = (
+                min(1.5 * self.rungs[-1].steps, max(self._limits.run_steps, self.rungs[-1].steps + 1))
+                if self.rungs
+                else 0
+            )
+            if self.rungs and (rung.steps < least or not scored):
                 return
             self.rungs.append(rung)
             guess = peak_for(scored, rung.steps) if self._can_guess else None
             self._fill(rung, guess, 2 * most_trials if number == len(plan) - 1 else most_trials)
             if rung.has_a_score and not self._can_guess:
                 self._compare_with_no_training(rung)
+
+    def give_up(self) -> None:
+        """Make do with the trials so far."""
+        if (rung := self.rungs[-1]).has_a_score:
+            rung.learnt = rung.learnt or learning.plainly_learnt(rung.results)
+        elif len(self.rungs) > 1:
+            self.rungs.pop()
 
     def _last_rung(self, trials: int) -> Rung:
         """Share out what is left. If shorter trials have left doubt, the untrained model will need its part."""
@@ -95,8 +111,19 @@ class Ladder:
         wanted = _VALIDATION_SHARE * cost / limits.steps_per_batch / max(len(limits.val_batches), 1)
         val_batches = int(min(max(wanted, 1), max(limits.val_batches, default=0)))
         val_cost = sum(min(each, val_batches) for each in limits.val_batches) * limits.steps_per_batch
+        whole_val_cost = (
+            sum(_STREAM if each == math.inf else each for each in limits.val_batches) * limits.steps_per_batch
+        )
+        if limits.needs_whole_validation:
+            val_batches = ALL_BATCHES
+            val_cost = whole_val_cost
         per_batch = math.ceil(limits.steps_per_batch)
         steps = min(max(int(max(cost - val_cost, _SHORTEST_TRIAL)) // per_batch, 1) * per_batch, limits.longest_trial)
+        if steps == limits.run_steps:
+            whole = steps + limits.validations * whole_val_cost
+            if whole <= cost or steps <= per_batch:
+                return Rung(steps, val_batches, whole)
+            steps -= per_batch
         return Rung(steps, val_batches, steps + val_cost)
 
     def _fill(self, rung: Rung, guess: float | None, most_trials: int) -> None:

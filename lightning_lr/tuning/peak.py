@@ -15,6 +15,7 @@ from lightning_lr.schedules.secrets import hide_in_path
 from lightning_lr.trainer import checkpoint, reporter
 from lightning_lr.trainer.adapters import internals
 from lightning_lr.trainer.adapters.other_callbacks import is_a
+from lightning_lr.trainer.fit.coordinator import Coordinator
 from lightning_lr.trainer.rehearsal.rehearsal import Rehearsal
 from lightning_lr.trainer.reporter import say
 from lightning_lr.tuning import support
@@ -80,10 +81,14 @@ def find_peak(
     reporter.forget(trainer)
     if trainer.strategy.launcher is not None:  # By the real Trainer, which must be able to stop them later.
         trainer.strategy.launcher.launch(lambda: None, trainer=trainer)
-    with Rehearsal(trainer, model, train_dataloaders, val_dataloaders, datamodule) as rehearsal:
-        if (path := internals.checkpoint_to_resume(trainer)) is not None:
-            return _instead_of_a_search(rehearsal, path)
-        return search_peak(rehearsal, options, apply=apply)
+    rehearsal = Rehearsal(trainer, model, train_dataloaders, val_dataloaders, datamodule)
+    path = internals.checkpoint_to_resume(trainer)
+    if path is not None and (saved := _instead_of_a_search(rehearsal, path)) is not None:
+        return saved
+    searched = search_peak(rehearsal, options, apply=apply)
+    if apply:
+        Coordinator.of(trainer).choice = searched.choice
+    return searched.search
 
 
 def _check(trainer: Trainer) -> None:
@@ -97,14 +102,19 @@ def _check(trainer: Trainer) -> None:
         raise ValueError("find_peak plans a whole run, and this Trainer has begun one: search with a new Trainer.")
 
 
-def _instead_of_a_search(rehearsal: Rehearsal, path: Any) -> PeakSearch:
-    """Return the search that a checkpoint holds. If that cannot be read, return a result without trials."""
+def _instead_of_a_search(rehearsal: Rehearsal, path: Any) -> PeakSearch | None:
+    """Return the search that a checkpoint holds, or a result without trials if it has made updates without one."""
+    states = []
+    with contextlib.suppress(OSError, ValueError):
+        states = list(map(checkpoint.decode, read_states(path).values()))
+    search = next(filter(None, (each.search for each in states)), None)
+    if search is None and not any(each.rule.state.progress.step for each in states):
+        return None  # If the checkpoint has made updates all the same, the fit will see that.
     note = f"The next fit resumes from {hide_in_path(path)} and keeps its peak, so find_peak makes no search."
     say(note)
-    with contextlib.suppress(OSError, ValueError):
-        for state in read_states(path).values():
-            if (search := checkpoint.decode(state).search) is not None:
-                return PeakSearch(**vars(search))
-    run = run_info(rehearsal)
+    if search is not None:
+        return PeakSearch(**vars(search))
+    with rehearsal:
+        run = run_info(rehearsal)
     stays = run.peak, run.peak
     return PeakSearch(*stays, [], run.cost, run.steps, "score", "min", [note], verdict="unstable", good_range=stays)

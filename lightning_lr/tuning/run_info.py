@@ -2,27 +2,27 @@
 
 import contextlib
 import math
+import time
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping
 
 from lightning_lr.control import describe
 from lightning_lr.control.plateau import Plateau
 from lightning_lr.optim.snapshot import parameters_of
-from lightning_lr.trainer.adapters import other_callbacks
+from lightning_lr.trainer.adapters import other_callbacks, ranks
 from lightning_lr.trainer.adapters.other_callbacks import validates
 from lightning_lr.trainer.fit.active_rule import ActiveRule
 from lightning_lr.trainer.fit.coordinator import Coordinator
 from lightning_lr.trainer.fit.fit import Fit
 from lightning_lr.trainer.options import specs_in
-from lightning_lr.trainer.recovery import DivergenceRecovery
-from lightning_lr.trainer.rehearsal.rehearsal import NO_STEP, Rehearsal
+from lightning_lr.trainer.rehearsal.rehearsal import NoStepError, Rehearsal
 from lightning_lr.trainer.rehearsal.stand_ins import Done, Driver
 from lightning_lr.trainer.rule import searched_among
 
-_NEVER = 10**9
 _UPDATES_TO_MEASURE = 3  # For what a step takes of a budget. The first is slow, and does not count.
 
 
@@ -40,10 +40,16 @@ class RunInfo:
     cost: int  # The steps that measuring took.
     per_step: dict[str, float]  # How much of each budget's unit a step takes.
     callbacks: list[Callback]  # Those of the Trainer, and those that the module adds.
+    validations: float  # In the whole run.
+    seconds_per_step: float | None  # It is measured only under `max_time`.
+
+    @property
+    def stops_early(self) -> bool:
+        return any(other_callbacks.is_a(each, EarlyStopping) for each in self.callbacks)
 
 
 def start_rules(trainer: Trainer) -> Fit:
-    """Start the rules of a trial, and keep it from validating until its driver asks."""
+    """Start the rules of a trial."""
     specs = specs_in(trainer)
     if not any(spec.rule.sets_rate for _, spec in specs):
         replacing = ", replace_scheduler=True" if trainer.lr_scheduler_configs else ""
@@ -51,23 +57,17 @@ def start_rules(trainer: Trainer) -> Fit:
             "find_peak searches the peak of a rule on the rate, and there is none. Add one, such as "
             f'ScheduleCallback(Linear(warmup="5%"){replacing}) or --schedule=Linear.'
         )
-    fit = Coordinator.of(trainer).current_fit(specs[0][0])
-    trainer.check_val_every_n_epoch = _NEVER
-    return fit
+    return Coordinator.of(trainer).current_fit(specs[0][0])
 
 
 class _Surveyor(Driver):
-    def __init__(self, original: LightningModule) -> None:
+    def __init__(self, original: LightningModule, is_timed: bool) -> None:
         self._original = original
+        self._is_timed = is_timed
         self.fit: Fit | None = None
         self.val_batches: list[float] = []
-        self._steps_seen: set[float] = set()
-        self.watching: list[Callback] = []
-
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        kinds = EarlyStopping, ModelCheckpoint, DivergenceRecovery
-        self.watching = [callback for cls in kinds for callback in other_callbacks.find_all(trainer, cls)]
-        super().setup(trainer, pl_module, stage)
+        self._steps_seen: dict[float, float] = {}  # The time at which each began.
+        self.seconds_per_step: float | None = None
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if set(self._original.parameters()) & set(parameters_of(*trainer.optimizers)):
@@ -75,24 +75,29 @@ class _Surveyor(Driver):
                 "Each trial trains a copy of the model, but the copy's configure_optimizers gave the original's "
                 "parameters. Build the optimizer there, from self.parameters()."
             )
-        self.val_batches = list(trainer.num_val_batches) if validates(trainer) else []
+        each_ranks = ranks.gather(trainer, list(trainer.num_val_batches) if validates(trainer) else [])
+        self.val_batches = [max(counts) for counts in zip_longest(*each_ranks, fillvalue=0)]
+        trainer.limit_val_batches = 0
         self.fit = start_rules(trainer)
-        if not any(rule.meter for rule in self.fit.rules):
+        self.fit.check_plans()
+        if not self._is_timed and not any(rule.meter for rule in self.fit.rules):
             raise Done
 
     def on_train_batch_start(self, trainer: Trainer, *args: Any) -> None:
         assert self.fit is not None
-        self._steps_seen.add(self.fit.tracker.position.progress.step)
+        self._steps_seen.setdefault(self.fit.tracker.position.progress.step, time.monotonic())
         if len(self._steps_seen) > _UPDATES_TO_MEASURE:
+            _, (first, began), *_, (last, ended) = self._steps_seen.items()
+            self.seconds_per_step = trainer.strategy.broadcast((ended - began) / (last - first))
             raise Done
 
 
 def run_info(rehearsal: Rehearsal) -> RunInfo:
-    surveyor = _Surveyor(rehearsal.model)
+    surveyor = _Surveyor(rehearsal.model, other_callbacks.max_time(rehearsal.trainer) is not None)
     with contextlib.suppress(Done):
         rehearsal.trial(surveyor)
     if (fit := surveyor.fit) is None:
-        raise ValueError(NO_STEP)
+        raise NoStepError
     trained = int(fit.tracker.position.progress.step)
     consumption = list(map(_consumption, fit.rules))
     searched = searched_among([rule.rule for rule in fit.rules])
@@ -119,8 +124,19 @@ def run_info(rehearsal: Rehearsal) -> RunInfo:
         several_rules=len(on_rate) > 1,
         cost=trained,
         per_step={rule.meter.unit: each for rule, each in zip(fit.rules, consumption, strict=True) if rule.meter},
-        callbacks=[*other_callbacks.callbacks_of(rehearsal.trainer), *surveyor.watching],
+        callbacks=rehearsal.cast.all_callbacks,
+        validations=_validations(rehearsal.trainer, fit, steps),
+        seconds_per_step=surveyor.seconds_per_step,
     )
+
+
+def _validations(real: Trainer, fit: Fit, steps: int | None) -> float:
+    batches = (steps or 0) / fit.run_length.steps_per_batch
+    interval = real.val_check_interval
+    between = (
+        interval if isinstance(interval, int) else (fit.run_length.experience.batches or math.inf) * (interval or 1)
+    )
+    return math.ceil(batches / max(between, 1) / (real.check_val_every_n_epoch or 1)) or 1
 
 
 def _consumption(rule: ActiveRule) -> float:

@@ -73,7 +73,7 @@ class Scoring:
             raise ValueError(
                 f"The trials cannot be scored: {why} "
                 f"Pass monitor= with one of the logged keys: {', '.join(list(outcome.metrics)[:50]) or 'none'}. "
-                "Trials run without your own callbacks, so log it from the module."
+                "If a callback logs it, give that callback `in_trials = True`."
             )
         return score if math.isfinite(score) else None
 

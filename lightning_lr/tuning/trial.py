@@ -1,135 +1,102 @@
-"""Runs one trial, which squeezes the whole run's schedule into a few steps."""
+"""Runs one trial: the whole run, or its schedule and its epochs squeezed into a few steps."""
 
 import math
 import time
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from statistics import fmean, median
-from typing import Any, NamedTuple
+from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
 from lightning_lr.control.divergence import DivergenceDetector
-from lightning_lr.control.progress import Progress
-from lightning_lr.trainer.adapters import listening, other_callbacks, ranks
-from lightning_lr.trainer.fit.active_rule import ActiveRule
-from lightning_lr.trainer.fit.fit import Fit
-from lightning_lr.trainer.options import specs_in
+from lightning_lr.trainer.adapters import internals, listening, other_callbacks, ranks
 from lightning_lr.trainer.plateau import plateau_checks
 from lightning_lr.trainer.recovery import DivergenceRecovery, health
 from lightning_lr.trainer.recovery.step_guard import Fate, StepGuard, is_above_one
-from lightning_lr.trainer.rehearsal.original import Original
 from lightning_lr.trainer.rehearsal.stand_ins import Driver
+from lightning_lr.tuning.first_step import FirstStep, FirstStepWatch
+from lightning_lr.tuning.interruptions import Interruptions
 from lightning_lr.tuning.run_info import RunInfo, start_rules
+from lightning_lr.tuning.squeeze import Squeeze
 
-_WARMUP_SHARE = 0.125  # Of a trial. The run's own share would be a step or two.
-_CLOSING_SHARE = 0.2  # Stands for the decay that a plateau rule or a cooldown will bring.
 _FIRST_LOSSES = 3
-_BLOWN_UP = 10
+_BLOWN_UP = 10  # Times the first loss.
+_WRECKED = 1000
 _STEPS_BLOWN_UP = 3
 
 
-class Outcome(NamedTuple):
-    steps: int
-    val_batches: int
-    blew_up: bool
-    losses: list[float]  # Of each step, over all ranks.
-    metrics: dict[str, float]  # What was logged at the end, over all ranks.
-    higher_is_better: dict[str, bool | None]  # As torchmetrics declares it.
-    first_loss: float | None = None  # It comes before any update, so it is the same in all trials.
+@dataclass
+class Outcome:
+    """What a trial has shown. All but `first_step` is the same on all ranks."""
+
+    steps: int = 0
+    val_batches: float = 0
+    blew_up: bool = False
+    is_wrecked: bool = False  # It blew up beyond doubt.
+    losses: list[float] = field(default_factory=list)  # Of each step.
+    metrics: dict[str, float] = field(default_factory=dict)  # What was logged at the end.
+    higher_is_better: dict[str, bool | None] = field(default_factory=dict)  # As torchmetrics declares it.
+    first_step: FirstStep | None = None
     seconds_per_step: float | None = None
-    changed_the_original: bool = False
+    is_validating: bool = False
 
     @property
     def final_loss(self) -> float | None:
         return fmean(self.losses[-math.ceil(len(self.losses) / 4) :]) if self.losses else None
 
 
-def run_step(step: int, trial_steps: int, run_steps: int, warmup: float) -> int:
-    """Return the step of the whole run that a step of the trial stands for."""
-    warmup = min(warmup, run_steps)
-    own_warmup = max(min(warmup, _WARMUP_SHARE * trial_steps), warmup * trial_steps / run_steps)
-    if step < own_warmup:
-        return int(step * warmup / own_warmup)
-    return math.ceil(warmup + (step - own_warmup) * (run_steps - warmup) / (trial_steps - own_warmup) - 1e-9)
-
-
-class Squeezer(Driver):
-    """Moves the rules through the whole run's schedule within one trial. It takes their place among the callbacks."""
+class TrialDriver(Driver):
+    """Ends a trial after so many `steps` or at a blow-up, has it validated, and keeps its `outcome`."""
 
     def __init__(
-        self, original: Original, run_info: RunInfo, steps: int, run_steps: int, on_step: Callable[[], object]
+        self, run: RunInfo, steps: int, run_steps: int, interruptions: Interruptions, on_step: Callable[[], object]
     ) -> None:
-        self._original = original
-        self._run_info = run_info
+        self.is_whole_run = steps == run.steps
+        self.outcome = Outcome()
+        self._run = run
         self._steps = steps
         self._run_steps = run_steps
+        self._interruptions = interruptions
         self._on_step = on_step
-        self._fit: Fit | None = None
-        self._rules: list[ActiveRule] = []
-        self._counts_batches = False
-        self._own_losses = list[float]()
-        self.outcome = Outcome(0, 0, False, [], {}, {})
+        self._squeeze: Squeeze | None = None
         self._guard: StepGuard | None = None
+        self._weights: health.WatchedWeights | None = None
+        self._counts_batches = False
+        self._own_losses: list[float] = []
+        self._bad_in_a_row = 0
         self._first_step_ended = 0.0
+        self._validated_at: int | None = None
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         fit = start_rules(trainer)
-        self._fit = fit
-        self._rules = fit.rules
+        if not self.is_whole_run:
+            self._squeeze = Squeeze(trainer, fit, self._run, self._steps, self._run_steps)
         self._counts_batches = fit.run_length.counts_batches
-        for callback, _ in specs_in(trainer):
-            other_callbacks.remove(trainer, callback)
-        for recovery in self._run_info.callbacks:
+        self._weights = health.WatchedWeights(trainer)
+        FirstStepWatch(trainer, lambda step: setattr(self.outcome, "first_step", step), [])
+        for recovery in self._run.callbacks:
             if isinstance(recovery, DivergenceRecovery):
                 self._guard = StepGuard(trainer, DivergenceDetector(), recovery.options.skip_outliers)
                 listening.to_steps(trainer, self._guard.before_training_step, self._guard.may_clip)
 
     def on_train_batch_start(self, trainer: Trainer, *args: Any) -> None:
-        own = self.outcome.steps
-        step = run_step(own, self._steps, self._run_steps, self._run_info.warmup)
-        for rule, consumption in zip(self._rules, self._run_info.consumption, strict=True):
-            engine = rule.engine
-            run = rule.controller.plan.run
-            epoch = run.epoch_at(step) if run.epoch_sizes else step * (run.total_epochs or 0) / self._run_steps
-            epoch_start = int(run.step_at(int(epoch))) if run.epoch_sizes else step
-            engine.controller.advance(Progress(step, int(epoch), epoch_start, step * consumption))
-            if engine.binding.has_new_groups():
-                engine.join_new_groups()
-            engine.write()
-            if rule.rule.sets_rate and (rule.rule.plateau or rule.rule.cooldown):
-                left = min((1 - own / self._steps) / _CLOSING_SHARE, 1)
-                engine.binding.write([value * left for value in engine.binding.written])
+        if self._squeeze is not None:
+            self._squeeze.before_batch(self.outcome.steps)
 
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._fit is not None:
-            self._fit.after_backward()
+        if self._squeeze is not None:
+            self._squeeze.after_backward()
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *args: Any) -> None:
         if (loss := health.training_loss(trainer, outputs)) is not None:
             self._own_losses.append(loss)
         fate = self._fate_of_step(outputs)
         steps = self.outcome.steps + 1 if self._counts_batches else trainer.global_step
-        if steps == self.outcome.steps:
-            return
-        total, count = ranks.sums(trainer, [sum(self._own_losses), len(self._own_losses)])
-        self._own_losses = []
-        self._on_step()
-        loss = total / count if count else None
-        if not self.outcome.steps:  # The first step is slow, so the time is taken from its end.
-            self.outcome = self.outcome._replace(first_loss=loss)
-            self._first_step_ended = time.monotonic()
-        else:
-            seconds = (time.monotonic() - self._first_step_ended) / (steps - 1)
-            self.outcome = self.outcome._replace(seconds_per_step=seconds)
-        if fate is Fate.SPOILED:
-            self.outcome.losses.append(math.nan)
-        elif fate is not Fate.SKIPPED and loss is not None:
-            self.outcome.losses.append(loss)
-        self.outcome = self.outcome._replace(steps=steps, blew_up=_has_blown_up(self.outcome.losses))
-        if self.outcome.blew_up:
-            trainer.should_stop = True
-        elif steps + math.ceil(self._run_info.steps_per_batch) > self._steps:
-            trainer.should_stop, trainer.check_val_every_n_epoch = True, 1  # Lightning validates a stopped run.
+        if steps > self.outcome.steps:
+            self._after_step(trainer, steps, fate)
+        if self._squeeze is not None and not trainer.should_stop:
+            self._squeeze.after_batch(steps)
 
     def _fate_of_step(self, outputs: Any) -> Fate | None:
         """Settle a step as `DivergenceRecovery` will in the run, but with no replay and no rewind."""
@@ -137,24 +104,76 @@ class Squeezer(Driver):
             return None
         return self._guard.settle(step, is_above_one)
 
-    def on_validation_batch_end(self, *args: Any, **kwargs: Any) -> None:
-        self.outcome = self.outcome._replace(val_batches=self.outcome.val_batches + 1)
+    def _after_step(self, trainer: Trainer, steps: int, fate: Fate | None) -> None:
+        outcome = self.outcome
+        if outcome.steps:  # The first step is slow, so the time is taken from its end.
+            outcome.seconds_per_step = (time.monotonic() - self._first_step_ended) / max(steps - 1, 1)
+        else:
+            self._first_step_ended = time.monotonic()
+        outcome.steps = steps
+        self._on_step()
+        self._judge_loss(trainer, fate)
+        self._interruptions.check(trainer)
+        is_done = not self.is_whole_run and steps + math.ceil(self._run.steps_per_batch) > self._steps
+        if outcome.blew_up or is_done or self._interruptions.is_out_of_time:
+            trainer.should_stop = True
+            trainer.fit_loop.min_epochs = 0
+            trainer.fit_loop.epoch_loop.min_steps = None
+            trainer.check_val_every_n_epoch = Squeeze.NEVER if outcome.blew_up else 1  # A stopped run is validated.
+
+    def _judge_loss(self, trainer: Trainer, fate: Fate | None) -> None:
+        outcome = self.outcome
+        total, count = ranks.sums(trainer, [sum(self._own_losses), len(self._own_losses)])
+        self._own_losses = []
+        if fate is Fate.SKIPPED:
+            return
+        if fate is Fate.SPOILED or not math.isfinite(total):  # A scaler or the module's own guard may have dropped it.
+            self._bad_in_a_row += 1
+            outcome.is_wrecked = self._bad_in_a_row >= _STEPS_BLOWN_UP or self._is_spoiled_on_any_rank(trainer)
+        elif count:
+            self._bad_in_a_row = 0
+            outcome.losses.append(total / count)
+            outcome.is_wrecked = _stands_above(outcome.losses, _WRECKED)
+        outcome.blew_up = outcome.is_wrecked or _stands_above(outcome.losses, _BLOWN_UP)
+
+    def has_spoiled_weights(self) -> bool:
+        """Say whether this rank's weights are not finite."""
+        return self._weights is not None and not self._weights.are_finite(on_all_ranks=False)
+
+    def _is_spoiled_on_any_rank(self, trainer: Trainer) -> bool:
+        return ranks.sums(trainer, [self.has_spoiled_weights()])[0] > 0
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.outcome.is_validating = True
+
+    def on_validation_batch_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+        self.outcome.val_batches += 1
+        if trainer.world_size == 1:  # Several ranks need not have the same number of batches.
+            self._interruptions.check(trainer)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._validated_at = self.outcome.steps
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        outcome = self.outcome
+        if self._is_spoiled_on_any_rank(trainer):
+            outcome.is_wrecked = outcome.blew_up = True
+        if self._validated_at != outcome.steps and not outcome.blew_up and other_callbacks.validates(trainer):
+            internals.run_validation(trainer, other_callbacks.callbacks_of(trainer), trainer.current_epoch)
         own = {key: float(value) for key, value in trainer.callback_metrics.items() if value.numel() == 1}
         keys = trainer.strategy.broadcast(sorted(own))
         sums = ranks.sums(trainer, [each for key in keys for each in (own.get(key, 0.0), key in own)])
-        self.outcome.metrics.update({key: sums[2 * index] / sums[2 * index + 1] for index, key in enumerate(keys)})
-        self.outcome.higher_is_better.update({key: plateau_checks.declared_direction(trainer, key) for key in keys})
-        self.outcome = self.outcome._replace(changed_the_original=ranks.sums(trainer, [self._original.mend()])[0] > 0)
-        self._fit = None
-        self._rules = []
-        self._guard = None
+        outcome.metrics = {key: sums[2 * index] / sums[2 * index + 1] for index, key in enumerate(keys)}
+        outcome.higher_is_better = {key: plateau_checks.declared_direction(trainer, key) for key in keys}
+        outcome.higher_is_better = trainer.strategy.broadcast(outcome.higher_is_better)
+        outcome.val_batches = max(ranks.gather(trainer, outcome.val_batches))
 
 
-def _has_blown_up(losses: list[float]) -> bool:
-    if not losses or not math.isfinite(losses[-1]):
-        return bool(losses)
+def _stands_above(losses: list[float], times: float) -> bool:
+    """Say whether the last few losses are all that many times the first."""
+    if len(losses) <= _STEPS_BLOWN_UP:
+        return False
     first = losses[:_FIRST_LOSSES]
-    ceiling = median(first) + _BLOWN_UP * max(abs(median(first)), abs(first[0]))
-    return len(losses) > _STEPS_BLOWN_UP and min(losses[-_STEPS_BLOWN_UP:]) > ceiling > median(first)
+    start = min(median(first), first[0] + _BLOWN_UP * abs(first[0]))  # It may have blown up by the second step.
+    ceiling = start + times * max(abs(start), abs(first[0]))
+    return min(losses[-_STEPS_BLOWN_UP:]) > ceiling > start

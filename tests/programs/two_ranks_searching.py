@@ -1,6 +1,8 @@
 """The peak search on real processes, which it has to start itself. test_devices.py judges what each rank writes."""
 
 import json
+import os
+import signal
 import sys
 import warnings
 from pathlib import Path
@@ -8,6 +10,7 @@ from pathlib import Path
 import torch
 from lightning.pytorch import seed_everything
 from lightning.pytorch.strategies import ModelParallelStrategy
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lightning_lr import AutoPeak, Linear, ScheduleCallback, find_peak
 from tests.harness import SHARDS_ON_CPU, loader, on, trainer_with
@@ -60,6 +63,40 @@ def run_auto(kind):
             torch.distributed.barrier()
 
 
+def uneven_validation():
+    rule, rank = ScheduleCallback(Linear(), peak=AutoPeak(cost=120)), torch.distributed.get_rank()
+    options = {"max_steps": 4, "devices": 2, "strategy": "ddp", "use_distributed_sampler": False}
+    trainer_with(rule, **options).fit(Scored("ddp"), loader(100), loader(3 - rank))
+    report("uneven", rank, rule.peak_search.trials)
+
+
+class Terminated(Scored):
+    def on_train_batch_end(self, *_):
+        if self.global_step == 3 and self.global_rank == 1:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+
+def terminated():
+    trainer = trainer_with(ScheduleCallback(peak=AutoPeak(cost=120)), max_steps=40, devices=2, strategy="ddp")
+    try:
+        trainer.fit(Terminated("ddp"), loader(100), loader(2))
+    except SIGTERMException:
+        report("terminated", trainer.global_rank, trainer.global_step)
+
+
+def process_groups_of_find_peak():
+    def groups():
+        return len(torch.distributed.distributed_c10d._world.pg_map)
+
+    added = []
+    for cost in (4, 30):
+        before = groups()
+        trainer = trainer_with(ScheduleCallback(), max_steps=20, devices=2, strategy=ModelParallelStrategy(2, 1))
+        find_peak(trainer, Scored("fsdp2"), loader(100), cost=cost)
+        added.append(groups() - before)
+    report("groups", trainer.global_rank, added)
+
+
 if __name__ == "__main__" and sys.argv[1:] == ["spawn"]:
     run_auto("ddp_spawn")
 elif __name__ == "__main__":
@@ -68,3 +105,7 @@ elif __name__ == "__main__":
         for apply in (False, True, None):
             run(kind, apply)
         run_auto(kind)
+    uneven_validation()
+    if SHARDS_ON_CPU:
+        process_groups_of_find_peak()
+    terminated()

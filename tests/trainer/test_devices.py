@@ -220,7 +220,7 @@ def searching(tmp_path_factory):
 def test_all_ranks_find_one_peak_and_the_search_leaves_nothing_behind(searching, kind):
     unapplied, applied, plain = (searching(f"{kind}_{apply}") for apply in (False, True, None))
     peak, trials = applied["search"]
-    assert trials[1] == [2.0, 1, None]
+    assert trials[1] == [2.0, 3, None]
     assert applied["rates"] == close([peak * (1 - step / 20) for step in range(20)])
     assert (unapplied["search"], unapplied["weights"]) == (applied["search"], plain["weights"])
 
@@ -231,6 +231,20 @@ def test_peak_auto_trains_as_the_found_peak_does(searching, kind, tmp_path):
     auto, given = (results(f"{kind}_{name}") for name in ("auto", "given"))
     assert auto["peak"] != 0.01
     assert auto["weights"] == given["weights"]
+
+
+def test_ranks_with_unequal_validation_sets_plan_the_same_trials(searching):
+    assert len(searching("uneven")) > 2
+
+
+def test_a_signal_to_one_rank_ends_the_search_on_all(searching):
+    assert searching("terminated") == 0
+
+
+@sharding
+def test_more_trials_make_no_more_process_groups(searching):
+    few, many = searching("groups")
+    assert few == many
 
 
 @pytest.fixture(scope="module")

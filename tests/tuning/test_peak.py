@@ -491,7 +491,7 @@ def borrowing():
         (lambda: {"batches": (each for each in range(1000))}, "can be read only once"),
         (lambda: {"model": drawing()}, "holds a generator"),
         (lambda: {"model": borrowing()}, "gave the original's parameters"),
-        (lambda: {"model": Known((0.0,))}, "it is 0"),
+        (lambda: {"model": Known((0.0,))}, "rate is 0"),
         (lambda: {"search": {"cost": "2h"}}, "cost='7200s' is not valid"),
         (lambda: {"search": {"cost": 0}}, "cost=0 is empty"),
         (lambda: {"search": {"mode": "max"}}, "none was given"),

@@ -6,12 +6,13 @@ import random
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from lightning.pytorch.callbacks import EarlyStopping
 
 from lightning_lr.tuning import cost, search, verdict
 from lightning_lr.tuning.ladder import Ladder, Limits
 from lightning_lr.tuning.run_info import RunInfo
 from lightning_lr.tuning.search import Result
-from lightning_lr.tuning.trial import run_step
+from lightning_lr.tuning.squeeze import run_step
 
 
 def concluded(score, allowed=4000, run_steps=4000, passes=1, has_learnt=True, fit=lambda peak: 0.0):
@@ -124,7 +125,10 @@ def test_many_passes_make_it_cautious_and_overfitting_more_so():
     ],
 )
 def test_the_automatic_cost(steps, stops_early, allowed, longest):
-    limits = cost.limits_for("auto", RunInfo(1, steps, 0, None, [], 1, [], None, False, 0, {}, []), stops_early)
+    callbacks = [EarlyStopping("val_loss")] * stops_early
+    limits = cost.limits_for(
+        "auto", RunInfo(1, steps, 0, None, [], 1, [], None, False, 0, {}, callbacks, 1, None), None
+    )
     assert (limits.allowed, limits.longest_trial) == (allowed, longest)
 
 

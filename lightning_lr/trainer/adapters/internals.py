@@ -10,6 +10,7 @@ from lightning.pytorch.plugins.environments import SLURMEnvironment  # type: ign
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
+from torch.utils.data import DataLoader
 
 from lightning_lr.trainer.adapters.patch import Patch
 
@@ -124,6 +125,16 @@ def batches_in_epoch(trainer: Trainer) -> int:
     return trainer.fit_loop.epoch_loop.batch_progress.current.ready
 
 
+def training_fetcher(trainer: Trainer) -> Any:
+    return trainer.fit_loop._data_fetcher
+
+
+def skip_epochs(trainer: Trainer, count: int) -> None:
+    progress = trainer.fit_loop.epoch_progress
+    for tracker in (progress.total, progress.current):
+        tracker.load_state_dict({name: value + count for name, value in tracker.state_dict().items()})
+
+
 def is_closing_epoch(trainer: Trainer) -> bool:
     """Say whether the `on_train_epoch_end` hooks are running."""
     epochs: Any = trainer.fit_loop.epoch_progress.current
@@ -232,9 +243,41 @@ def uncompiled(model: Any) -> Any:
     return getattr(model, "_orig_mod", model)
 
 
+def gradient_hooks(tensor: torch.Tensor) -> list[Any]:
+    """Return the hooks of `register_hook` and those of `register_post_accumulate_grad_hook`: two dicts, or None."""
+    return [tensor._backward_hooks, tensor._post_accumulate_grad_hooks]
+
+
+def disconnect(strategy: Any) -> None:
+    """Take from a shallow copy of a strategy all that belongs to a fit, or that a new Trainer must give it."""
+    names = "_accelerator", "_checkpoint_io", "_launcher", "_lightning_module", "_lightning_optimizers", "_model"
+    for name in vars(strategy).keys() & {*names, "_model_averager", "_parallel_devices"}:
+        vars(strategy)[name] = None
+    strategy.optimizers = []
+    strategy.lr_scheduler_configs = []
+
+
+def hand_over_device_mesh(strategy: Any) -> None:
+    if hasattr(strategy, "_device_mesh"):
+        strategy.lightning_module._device_mesh = strategy._device_mesh
+
+
+def leave_signals_alone(trainer: Trainer) -> None:
+    Patch(trainer._signal_connector, register_signal_handlers=lambda: None)
+
+
+def set_up_validation_like(stand_in: Trainer, real: Trainer) -> None:
+    """Ask for the validation loaders now, if the real Trainer's sanity check has already done so."""
+    if real.val_dataloaders is not None:
+        stand_in.validating = True
+        stand_in.fit_loop.epoch_loop.val_loop.setup_data()
+        stand_in.training = True
+
+
 def forget_workers(loader: Any) -> None:
-    """Keep the copy of a loader from reading from the persistent workers of the original."""
-    loader._iterator = None
+    """Make a loader start new workers, and leave its persistent ones alone."""
+    if isinstance(loader, DataLoader):
+        loader._iterator = None
 
 
 def source_of_compiled(function: Any) -> Any:

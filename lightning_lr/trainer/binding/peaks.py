@@ -24,10 +24,11 @@ class PeakChoice:
     peak: float | None = None  # With None, the rules' own `peak=` or the checkpoint decides.
     search: SavedSearch | None = None
     model: Callable[[], object] | None = None  # A weak reference. With None, any model will do.
+    first_step: Any = None  # That of the trials, to compare with the run's.
 
     @classmethod
-    def of_search(cls, search: SavedSearch, model: object) -> "PeakChoice":
-        return cls("search", search.peak if search.applied else None, search, weakref.ref(model))
+    def of_search(cls, search: SavedSearch, model: object, first_step: Any = None) -> "PeakChoice":
+        return cls("search", search.peak if search.applied else None, search, weakref.ref(model), first_step)
 
     def is_for(self, model: object) -> bool:
         return self.model is None or self.model() is internals.uncompiled(model)

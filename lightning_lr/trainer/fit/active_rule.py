@@ -227,6 +227,8 @@ class ActiveRule:
         self._batches_counted = position.batches
         self.clock.check_warmup(controller, progress)
         controller.advance(progress)
+        if self.monitor is not None:
+            self.monitor.after_batch()
         if progress.epoch != before.epoch:
             if self.monitor is not None:
                 self.monitor.after_last_batch()

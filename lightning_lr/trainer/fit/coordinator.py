@@ -20,7 +20,6 @@ from lightning_lr.trainer.fit.active_rule import ActiveRule
 from lightning_lr.trainer.fit.fit import Fit
 from lightning_lr.trainer.fit.hyperparameters import PlanInTensorBoard
 from lightning_lr.trainer.plateau.best_weights import BestWeights
-from lightning_lr.trainer.rule import searched_among
 from lightning_lr.trainer.trials import in_trial
 from lightning_lr.trainer.workarounds import default_epochs, finished_epoch, late_groups, repeated_batch, shorter_epoch
 from lightning_lr.trainer.workarounds.unsynced_gradients import UnsyncedGradients
@@ -109,6 +108,13 @@ class Coordinator:
         for saved in map(checkpoint.decode, self._states.values()):
             late_groups.add_back(self._trainer, optimizer, saved.loop)
 
+    @property
+    def has_settled_peak(self) -> bool:
+        """Whether the fit continues a run that has made updates, or has saved the result of a search."""
+        is_resumed = self._trainer.ckpt_path is not None
+        searches = (checkpoint.decode(state).search for state in self._states.values())
+        return self._trainer.global_step > 0 or (is_resumed and any(searches))
+
     def plan(self, callback: Callback) -> Fit:
         """Work every rule's plan out, and write nothing."""
         probe.require("a schedule", self._trainer)
@@ -120,10 +126,10 @@ class Coordinator:
                 "The peak search was for another model, so this one keeps its own rate. Search for it too.",
             )
             self.choice = PeakChoice()
+        if self.choice.source != "code" and self.has_settled_peak:
+            self.choice = PeakChoice()
         fit = Fit(self._trainer, launch, self._states, self._best_weights, self._unsynced, self.choice)
-        for rule, is_searched in zip(fit.rules, searched_among([rule.rule for rule in fit.rules]), strict=True):
-            if self.choice.peak is not None and is_searched:
-                rule.controller.record("peak_searched", peak=self.choice.peak)
+        for rule in fit.rules:
             if rule.earlier is None and rule.rule.sets_rate and launch.resumed:
                 reporter.announce(other_schedulers.take_over_plateau(rule.engine, self._saved_schedulers))
         return fit

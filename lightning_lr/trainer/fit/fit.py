@@ -25,6 +25,7 @@ from lightning_lr.trainer.fit.tracker import EpochEnd, LoopTracker, Phase, Posit
 from lightning_lr.trainer.plateau.best_weights import BestWeights
 from lightning_lr.trainer.reporter import say, warn
 from lightning_lr.trainer.requests.cooldowns import CLOCK_SLACK
+from lightning_lr.trainer.rule import searched_among
 from lightning_lr.trainer.state.training_state import TrainingState
 from lightning_lr.trainer.trials import in_trial
 from lightning_lr.trainer.workarounds import (
@@ -75,11 +76,14 @@ class Fit:
         self._given_up = ownership.given_up(launch, states) if trainer.global_step or saved else []
         shared = self._shared()
         self.choice = choice.or_saved(found)
+        self._late = shared.late
         self.choice.apply(launch.claims, found, shared.late)
         self.rules = [ActiveRule(claim, own, shared) for claim, own in zip(launch.claims, found, strict=True)]
         self.rules_on_rate = [rule for rule in self.rules if rule.rule.sets_rate]
         self._idle = IdleWatch(trainer, self.rules_on_rate, self.run_length)
-        self._check_plans()
+        self._record_choice()
+        if not in_trial(trainer):
+            self.check_plans()
 
         self._meters = [rule.meter for rule in self.rules if rule.meter is not None]
         engines = [rule.engine for rule in self.rules_on_rate]
@@ -102,11 +106,26 @@ class Fit:
             budget=budgets.pop() if len(budgets) == 1 else None,
         )
 
-    def _check_plans(self) -> None:
-        """Refuse what cannot be meant before any warning is given. A trial leaves that to the real run."""
+    def _record_choice(self) -> None:
+        for rule, is_searched in zip(self.rules, searched_among([rule.rule for rule in self.rules]), strict=True):
+            if self.choice.peak is not None and is_searched:
+                rule.controller.record("peak_searched", peak=self.choice.peak)
+
+    def change_choice(self, choice: PeakChoice) -> None:
+        """Take another peak, as if the run had begun with it. Call it before the first update."""
+        self.choice = choice
+        choice.apply(self._launch.claims, [None] * len(self.rules), self._late)
+        for rule in self.rules:
+            rule.controller.withdraw("peak_searched")
+            rule.engine.read_peaks()
+            rule.guard.write()
+            rule.last_used = rule.engine.binding.written
+        self._record_choice()
+        self.log.show()
+
+    def check_plans(self) -> None:
+        """Refuse what cannot be meant, before any warning is given."""
         trainer = self._trainer
-        if in_trial(trainer):
-            return
         for rule in self.rules:
             diagnostics.check_plan(trainer, rule)
         idle_warning = None if other_callbacks.is_dev_run(trainer) else self._idle.check_plan()

@@ -16,6 +16,7 @@ from lightning_lr.trainer.adapters import internals, other_callbacks, ranks
 from lightning_lr.trainer.adapters.other_callbacks import validates
 from lightning_lr.trainer.fit.tracker import LoopTracker, Phase, Position
 from lightning_lr.trainer.reporter import say, warn
+from lightning_lr.trainer.workarounds import partial_mean
 
 _ABSENCES_ALLOWED = 3
 _ABOUT_VALIDATION = re.compile(r"(^|[_/.])(val|valid|validation)([_/.]|$)", re.IGNORECASE)
@@ -54,6 +55,14 @@ class Monitor:
         self._absences = 0
         # The readings so far, if no validation has ever gone without one.
         self._streak = loop.optional("metric_streak", loop.count) if self._seen else 0
+        # The sum and the count of a mean over the epoch, from before the resume.
+        earlier = loop.optional("partial_mean", loop.section) if is_same_metric else None
+        self._partial_mean = None if earlier is None else [earlier.of_type(0, float), earlier.number(1)]
+        self._lacks_batches = tracker.position.epoch_batches > 0 and earlier is None
+
+    def after_batch(self) -> None:
+        if self._partial_mean and partial_mean.add_back(self._trainer, self._plateau.monitor, *self._partial_mean):
+            self._partial_mean = None
 
     def check_source(self) -> None:
         """Refuse at once a metric that only a validation could log, if validation is switched off."""
@@ -126,6 +135,7 @@ class Monitor:
                 reading = self._look().fresh
             if reading is None and (self._may_come_late or not validates(trainer)):
                 due = "epoch"
+        so_far = self._partial_mean or partial_mean.save(trainer, self._plateau.monitor)
         return {
             "metric_seen": self._seen,
             "metric_comes_late": self._comes_late,
@@ -133,6 +143,7 @@ class Monitor:
             "due": due,
             "due_epoch": trainer.current_epoch if due else 0,
             "reading": reading,
+            "partial_mean": so_far if position.epoch_batches and not self._lacks_batches else None,
         }
 
     def catch_up(self, validated: bool) -> None:
@@ -166,7 +177,10 @@ class Monitor:
             raise ValueError(
                 f"Plateau monitors {monitor!r}, which is not a scalar. Log a single number, such as its mean."
             )
-        if sighting.fresh is not None:
+        if sighting.fresh is not None and self._is_partial():
+            self._seen = True
+            say(f"The plateau rule leaves out this epoch's {monitor!r}, which lacks the batches before the resume.")
+        elif sighting.fresh is not None:
             self._seen = True
             self._streak = None if self._streak is None or self._absences else self._streak + 1
             self._deliver(sighting.fresh)
@@ -177,6 +191,11 @@ class Monitor:
         elif last_chance:
             self._note_gone()
         return sighting.fresh is not None
+
+    def _is_partial(self) -> bool:
+        lacks_batches = self._lacks_batches
+        self._lacks_batches = False
+        return lacks_batches and self._is_epoch_mean()
 
     def _note_gone(self) -> None:
         """Deal with a metric that was seen before the resume, but not since."""

@@ -82,7 +82,8 @@ class Inspector:
             self._replay = None
 
     def _start_replay(self) -> Replay:
-        self._replay = Replay(self._trainer, self._meeting, self._training_state.weights.of_the_model())
+        weights = self._training_state.weights.of_the_model(self._buffers.constants())
+        self._replay = Replay(self._trainer, self._meeting, weights)
         return self._replay
 
     @property

@@ -90,7 +90,7 @@ class Rewinder:
         if step.spoiled_buffers or layout.has_built_something(layout_then, self._trainer.lightning_module):
             self._guard.mend_buffers()
             self._snapshots.clear()
-            self._snapshots.add(first._replace(state=self._fit.training_state.take()))
+            self._snapshots.add(first._replace(state=self._fit.training_state.take(self._guard.buffers.constants())))
 
     # When to go back. Each of these is a collective call, unless it says otherwise.
 

@@ -58,7 +58,7 @@ class StepGuard:
         self._skips_outliers = skips_outliers
         self.buffers = Buffers(trainer.lightning_module)
         self.buffers.constants()
-        self._has_stepped = False
+        self._steps_begun = 0
         self._scaler = Scaler(trainer)
         self._unread_losses: list[Tensor] = []  # Those of the last applied step. They are read with the next gradient.
         self.weights = health.WatchedWeights(trainer)
@@ -66,6 +66,9 @@ class StepGuard:
 
     def before_training_step(self) -> None:
         if self.step is None:
+            self._steps_begun += 1
+            if self._steps_begun == 2:  # The first step has shown which buffers change.
+                self.buffers.constants()
             self.step = Step(self._trainer.global_step, self.buffers.take())
 
     def may_clip(self, optimizer: Optimizer) -> bool:
@@ -100,9 +103,6 @@ class StepGuard:
         if step.global_step == self._trainer.global_step:
             return None
         self.step = None
-        if not self._has_stepped:
-            self._has_stepped = True
-            self.buffers.constants()
         return step
 
     def settle(self, step: Step, is_scale_at_fault: Callable[[Overflow], bool]) -> Fate:

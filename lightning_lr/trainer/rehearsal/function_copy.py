@@ -38,36 +38,46 @@ def empty_twin(function: FunctionType) -> FunctionType:
     return twin
 
 
-def fill(function: FunctionType, memo: dict[int, Any]) -> None:
-    twin = memo[id(function)]
-    if (source := internals.source_of_compiled(function)) is not None:
-        twin.__wrapped__ = _turned_to_the_copy(source, memo)
-        return
-    for cell, own in zip(function.__closure__ or (), twin.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # The cell is empty.
-            own.cell_contents = _turned_to_the_copy(cell.cell_contents, memo)
-    twin.__defaults__ = tuple(_turned_to_the_copy(each, memo) for each in function.__defaults__ or ()) or None
-    twin.__kwdefaults__ = {
-        key: _turned_to_the_copy(each, memo) for key, each in (function.__kwdefaults__ or {}).items()
-    }
+class Functions:
+    """Fills in the functions of one copy. `memo` is that of `copy.deepcopy`."""
 
+    def __init__(self, memo: dict[int, Any]) -> None:
+        self._memo = memo
+        self._elsewhere: dict[int, Any] = {}  # What is known not to lead to the model. No walk enters it twice.
 
-def replace_built_ins(twin: nn.Module, memo: dict[int, Any]) -> None:
-    """Replace a copied module's weak references, caches and built-in methods. These cannot be filled in later."""
-    for name, held in list(vars(twin).items()):
-        if type(held) is weakref.ref and id(held()) in memo:
-            vars(twin)[name] = weakref.ref(memo[id(held())])
-        elif type(held) is BuiltinMethodType and id(held.__self__) in memo:
-            vars(twin)[name] = getattr(memo[id(held.__self__)], held.__name__)
-        elif type(held) is _CACHED:
-            source = _turned_to_the_copy(held.__wrapped__, memo)
-            vars(twin)[name] = functools.lru_cache(**held.cache_parameters())(source)
+    def fill(self, function: FunctionType) -> None:
+        twin = self._memo[id(function)]
+        if (source := internals.source_of_compiled(function)) is not None:
+            twin.__wrapped__ = self._turned_to_the_copy(source)
+            return
+        for cell, own in zip(function.__closure__ or (), twin.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):  # The cell is empty.
+                own.cell_contents = self._turned_to_the_copy(cell.cell_contents)
+        twin.__defaults__ = tuple(map(self._turned_to_the_copy, function.__defaults__ or ())) or None
+        keywords = function.__kwdefaults__ or {}
+        twin.__kwdefaults__ = {key: self._turned_to_the_copy(each) for key, each in keywords.items()}
 
+    def replace_built_ins(self, twin: nn.Module) -> None:
+        """Replace a copied module's weak references, caches and built-in methods. These cannot be filled in later."""
+        memo = self._memo
+        for name, held in list(vars(twin).items()):
+            if type(held) is weakref.ref and id(held()) in memo:
+                vars(twin)[name] = weakref.ref(memo[id(held())])
+            elif type(held) is BuiltinMethodType and id(held.__self__) in memo:
+                vars(twin)[name] = getattr(memo[id(held.__self__)], held.__name__)
+            elif type(held) is _CACHED:
+                source = self._turned_to_the_copy(held.__wrapped__)
+                vars(twin)[name] = functools.lru_cache(**held.cache_parameters())(source)
 
-def _turned_to_the_copy(item: Any, memo: dict[int, Any]) -> Any:
-    """Return a copy of a function's value if it leads to the model. Anything else stays shared, as it always is."""
-    if id(item) in memo:
-        return memo[id(item)]
-    within = reachable(item, lambda each: is_replaced(each, memo))
-    leads_there = any(is_replaced(each, memo) and memo[id(each)] is not each for each in within)
-    return copy.deepcopy(item, memo) if leads_there else item
+    def _turned_to_the_copy(self, item: Any) -> Any:
+        """Return a copy of a function's value if it leads to the model. Anything else stays shared, as it always is."""
+        memo = self._memo
+        if id(item) in memo:
+            return memo[id(item)]
+        seen = {}
+        for each in reachable(item, lambda each: is_replaced(each, memo) or id(each) in self._elsewhere):
+            if is_replaced(each, memo) and memo[id(each)] is not each:
+                return copy.deepcopy(item, memo)
+            seen[id(each)] = each
+        self._elsewhere |= seen
+        return item

@@ -4,6 +4,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from lightning_lr.optim.tensors import fingerprint
+from lightning_lr.trainer.adapters import internals
 from lightning_lr.trainer.state.buffers import Buffers
 from lightning_lr.trainer.state.parts import Gradients, Moment
 
@@ -22,7 +23,7 @@ class Original:
             None if is_lazy(each) else (fingerprint(each), each.is_leaf and each.grad is None) for each in tensors
         ]
         hooks = [held for each in self._model.modules() for name, held in vars(each).items() if name.endswith("hooks")]
-        hooks += [each._backward_hooks for each in tensors]
+        hooks += [held for each in tensors for held in internals.gradient_hooks(each)]
         return [*values, sum(len(each) for each in hooks if isinstance(each, dict))]
 
     def has_changed(self) -> bool:

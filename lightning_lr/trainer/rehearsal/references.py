@@ -28,7 +28,7 @@ def reachable(root: object, stops_at: Callable[[Any], bool]) -> Iterator[Any]:
 def held_by(item: object) -> list[Any]:
     """Return what an object holds directly. A function's globals and a tensor's graph do not count."""
     if isinstance(item, Tensor):
-        return [vars(item), item._backward_hooks] if item.is_leaf else []
+        return [vars(item), *internals.gradient_hooks(item)] if item.is_leaf else []
     if not isinstance(item, FunctionType):
         return gc.get_referents(item)
     if (source := internals.source_of_compiled(item)) is not None:

@@ -26,3 +26,9 @@ def fill(module: nn.Module, memo: dict[int, Any]) -> None:
     twin = memo[id(module)]
     twin.__setstate__(copy.deepcopy(module.__getstate__(), memo))  # type: ignore[no-untyped-call]
     _composable_state._insert_module_state(twin, copy.deepcopy(_state_of(module), memo))
+
+
+def release(model: nn.Module) -> None:
+    """Make FSDP2 forget a copy. In torch 2.4 it would keep it alive."""
+    for module in filter(needs_twin, model.modules()):
+        del _composable_state._module_state_mapping[module]

@@ -1,10 +1,14 @@
 """Copies a model's tensors with what `copy.deepcopy` would lose: shared memory, attributes and gradient hooks."""
 
+import contextlib
 import copy
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from lightning_lr.trainer.adapters import internals
 
 
 def needs_twin(tensor: Tensor) -> bool:
@@ -38,3 +42,30 @@ def fill(tensor: Tensor, memo: dict[int, Any]) -> None:
     vars(twin).update({name: copy.deepcopy(own, memo) for name, own in vars(tensor).items() if name not in vars(twin)})
     if tensor._backward_hooks:
         twin._backward_hooks = copy.deepcopy(tensor._backward_hooks, memo)
+    for hook in (internals.gradient_hooks(tensor)[1] or {}).values():
+        twin.register_post_accumulate_grad_hook(copy.deepcopy(hook, memo))  # type: ignore[no-untyped-call]
+
+
+def translate_ids(holders: list[Any], tensors: list[Tensor], memo: dict[int, Any]) -> None:
+    """Let the copy of a collection hold the `id` of a twin, where the original holds that of a tensor."""
+    ids = {id(each) for each in tensors if id(each) in memo}
+    for holder in holders:
+        if type(holder) in (dict, set, frozenset, list, tuple) and len(holder) <= len(ids):
+            memo.update({id(each): id(memo[each]) for each in holder if type(each) is int and each in ids})
+
+
+@contextlib.contextmanager
+def without_doubled_hooks(model: nn.Module) -> Iterator[None]:
+    """Drop each copied gradient hook that the block registers a second time."""
+    copied = {each: [dict(hooks or {}) for hooks in internals.gradient_hooks(each)] for each in model.parameters()}
+    yield
+    for parameter, earlier in copied.items():
+        for hooks, before in zip(internals.gradient_hooks(parameter), earlier, strict=True):
+            for new in [_code_of(hook) for key, hook in (hooks or {}).items() if key not in before]:
+                same = [key for key, hook in before.items() if key in hooks and _code_of(hook) is new]
+                if same:
+                    del hooks[same[-1]]
+
+
+def _code_of(hook: Any) -> object:
+    return getattr(getattr(hook, "func", hook), "__code__", type(hook))

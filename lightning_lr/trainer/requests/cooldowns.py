@@ -19,6 +19,7 @@ from lightning_lr.trainer.adapters import other_callbacks
 from lightning_lr.trainer.reporter import announce, say, warn, warn_of_length
 from lightning_lr.trainer.requests.rank_request import RankRequest
 from lightning_lr.trainer.requests.trigger_file import TriggerFile
+from lightning_lr.trainer.trials import in_trial
 
 CLOCK_SLACK = 0.01  # Seconds. The deadline was worked out from two readings of the Timer's clock.
 
@@ -34,7 +35,7 @@ class CooldownTrigger:
         self._max_time = _max_time(trainer) if cooldown.when == "deadline" else 0.0
         self._description = self._check_deadline() if cooldown.when == "deadline" else self._check_length(progress)
         self._file: TriggerFile | None = None
-        if cooldown.trigger_file is not None:
+        if cooldown.trigger_file is not None and not in_trial(trainer):
             seen = loop.optional("trigger_file_seen", loop.section)
             first_seen = None if seen is None else (seen.of_type(0, str), seen.of_type(1, str))
             self._file = TriggerFile(trainer, cooldown.trigger_file, first_seen)

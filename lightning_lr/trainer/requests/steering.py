@@ -9,6 +9,7 @@ from lightning_lr.control.fields import Fields
 from lightning_lr.trainer.reporter import announce
 from lightning_lr.trainer.requests.rank_request import RankRequest
 from lightning_lr.trainer.requests.scale_file import ScaleFile
+from lightning_lr.trainer.trials import in_trial
 from lightning_lr.upgrades import states
 
 
@@ -20,7 +21,7 @@ class Steering:
         self._controller = controller
         step = controller.progress.step
         seen = states.scale_file_version(loop)
-        self._file = None if path is None else ScaleFile(trainer, path, seen, step == 0)
+        self._file = None if path is None or in_trial(trainer) else ScaleFile(trainer, path, seen, step == 0)
         wish = loop.optional("scale_requested", loop.section)
         self._request = RankRequest(trainer, step, None if wish is None else (wish.positive(0), wish.count(1)))
 

@@ -16,8 +16,6 @@ from torch.utils.data import Dataset
 
 from lightning_lr.optim.tensors import on_host, overwrite
 
-_DEPTH = 4  # Containers and objects below a module.
-_MOST_ITEMS = 1000  # The items of a longer container are put back, but not looked into.
 _MOST_ELEMENTS = 2**24  # A larger array is data, and is not copied.
 _NOT_THE_USERS = {*sys.stdlib_module_names, "torch", "lightning", "pytorch_lightning", "lightning_lr"} - {"__main__"}
 
@@ -39,26 +37,32 @@ class Attributes:
         return Contents(self._objects, self._leave_out)
 
     def restore(self, saved: "Contents") -> None:
-        for undo in saved.undo:
-            undo()
+        saved.put_back()
 
 
 class Contents:
     """Knows how to put back what some objects hold now."""
+
+    DEPTH = 4  # Containers and objects below a module.
+    MOST_ITEMS = 1000  # The items of a longer container are put back, but not looked into.
 
     def __init__(self, objects: Iterable[object], leave_out: set[int]) -> None:
         self.iterators: list[object] = []  # Their position cannot be put back.
         self.undo: list[Callable[[], object]] = []
         self._seen = set(leave_out)
         for item in objects:
-            self._visit(item, _DEPTH)
+            self._visit(item, self.DEPTH)
+
+    def put_back(self) -> None:
+        for undo in self.undo:
+            undo()
 
     def _visit(self, item: Any, depth: int) -> None:
         if id(item) in self._seen or isinstance(item, int | float | str | type | None):
             return
         self._seen.add(id(item))
         inner = self._remember(item)
-        for each in inner if depth and len(inner) <= _MOST_ITEMS else ():
+        for each in inner if depth and len(inner) <= self.MOST_ITEMS else ():
             self._visit(each, depth - 1)
 
     def _remember(self, item: Any) -> list[Any]:

@@ -1,7 +1,6 @@
 """The part of the state that a forward pass changes: a model's buffers and its extra state."""
 
 import operator
-from collections import ChainMap
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -109,19 +108,26 @@ class Buffers:
     def _put_back(self, kept: KeptBuffers, *, only_spoiled: bool) -> None:
         self._add_written(kept)
         values = {key: value for row in kept.rows for key, value in row.by_id().items()}
-        constants = {id(buffer): value for buffer, value in self._constants.values.items()}
         for owner, buffers in self._owners:
             earlier, attributes = kept.owners.get(id(owner), ({}, {}))
             shapes = layout.shapes_in(buffers)
             for name, live in list(buffers.items()):
                 is_new = earlier.get(name) is None or (earlier[name] is live and id(live) not in values)
-                if _is_spoiled(name, live) or not (only_spoiled or is_new):
-                    _put_back_buffer(owner, name, earlier.get(name), ChainMap(values, constants))
+                if live is earlier.get(name) and live in self._constants.values:
+                    _mend_constant(live, self._constants.values[live])
+                elif _is_spoiled(name, live) or not (only_spoiled or is_new):
+                    _put_back_buffer(owner, name, earlier.get(name), values)
             if shapes != layout.shapes_in(buffers):
                 vars(owner).update(layout.scalars_in(attributes))
         for module, extra in zip(self._with_extra_state, kept.extra_states, strict=False):
             if not only_spoiled or _holds_nan(module.get_extra_state()):
                 layout.set_extra_state(module, extra)
+
+
+def _mend_constant(buffer: Tensor, known: Tensor) -> None:
+    """Replace only NaN. Healthy steps may have written through `data` since the copy was made."""
+    if buffer.is_floating_point() and buffer.sum().isnan() and (spoiled := buffer.isnan().cpu()).any():
+        overwrite(buffer, torch.where(spoiled, known, buffer.cpu()))
 
 
 def _put_back_buffer(owner: nn.Module, name: str, earlier: Tensor | None, values: Mapping[int, Tensor]) -> None:

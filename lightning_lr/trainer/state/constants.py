@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from torch import Tensor
 
-from lightning_lr.optim.tensors import fingerprint, on_host
+from lightning_lr.optim.tensors import bits_of, fingerprint, on_host
 
 LARGE = 4096  # Elements. Watching a smaller buffer costs more than copying it.
 
@@ -20,11 +20,9 @@ class Constants:
     def review(self, buffers: Iterable[Tensor]) -> None:
         """Take those for constants that look as they did at the last review. It waits for the device.
 
-        A write through `data` is not counted by torch, so this also compares a sample of the values.
+        A write through `data` is not counted by torch, so this also compares the sum of the bits, and a sample.
         """
-        seen: dict[Tensor, object] = {
-            each: (_writes_to(each), fingerprint(_sample(each))) for each in buffers if each.numel() > LARGE
-        }
+        seen: dict[Tensor, object] = {each: _looks_of(each) for each in buffers if each.numel() > LARGE}
         still = [each for each in seen if self._seen is None or self._seen.get(each) == seen[each]]
         self.values = {each: self.values[each] if each in self.values else on_host(each) for each in still}
         self._writes = {each: _writes_to(each) for each in still}
@@ -48,6 +46,7 @@ def _writes_to(buffer: Tensor) -> tuple[int, int]:
     return buffer.data_ptr(), 0 if buffer.is_inference() else buffer._version
 
 
-def _sample(buffer: Tensor) -> Tensor:
+def _looks_of(buffer: Tensor) -> object:
     stride = buffer.numel() // LARGE | 1  # An even one would meet the same few columns in every row.
-    return buffer.detach().flatten()[::stride]
+    sums = [int(bits.sum(dtype=bits.dtype)) for _, bits in bits_of(buffer)]
+    return _writes_to(buffer), sums, fingerprint(buffer.detach().flatten()[::stride])

@@ -33,11 +33,13 @@ class Weights:
         self._frozen: dict[str, FrozenWeights] = defaultdict(FrozenWeights)
         self._readiness: object = None
         self._first_step: int | None = None
+        self._constants: Mapping[Tensor, Tensor] | None = None
 
-    def of_the_model(self) -> "Weights":
+    def of_the_model(self, constants: Mapping[Tensor, Tensor]) -> "Weights":
         """Return this part without the averages. It shares what is known of the frozen tensors."""
         part = copy.copy(self)
         part._averages = dict
+        part._constants = constants
         return part
 
     def _modules(self) -> dict[str, tuple[nn.Module, Sequence[Optimizer]]]:
@@ -84,8 +86,11 @@ class Weights:
         return entries
 
     def take(self, constants: Mapping[Tensor, Tensor] | None = None) -> SavedWeights:
+        """Copy the weights. With `constants`, which are on the host already, every other buffer is copied too."""
+        constants = self._constants if constants is None else constants
+        buffers = set() if constants is None else set(self._trainer.lightning_module.buffers())
+        entries = self._look_at_frozen(leave_out={each for each in buffers if not is_lazy(each)})
         constants = constants or {}
-        entries = self._look_at_frozen(leave_out=constants)
         taken: SavedWeights = {}
         for key, (module, held) in self._modules().items():
             shared = {name: constants[each] for name, each in module.named_buffers() if each in constants}

@@ -309,3 +309,19 @@ def test_bad_arguments(argument):
 def test_a_damaged_state_is_named():
     with pytest.raises(ValueError, match="damaged: recovery.window.0"):
         DivergenceRecovery().load_state_dict(DivergenceRecovery().state_dict() | {"window": ["x"]})
+
+
+@pytest.mark.parametrize("bad", [0, 20])
+@pytest.mark.parametrize("rows", [64, 2**17])
+@pytest.mark.parametrize("through_data", [False, True])
+def test_a_skip_undoes_only_its_own_write_to_a_bank(through_data, rows, bad):
+    class Remembering(Network):
+        def training_step(self, batch):
+            (self.bank.data if through_data else self.bank)[int(batch)] = 1 + 0 * self.inputs(batch).sum()
+            return super().training_step(batch)
+
+    model = Remembering({bad: NAN})
+    model.register_buffer("bank", torch.zeros(rows, 16))
+    trainer = guarded(model, steps=30)
+    assert (trainer.skips, trainer.rewinds) == ([bad], [])
+    assert model.bank[:31, 0].tolist() == [step not in (bad, 30) for step in range(31)]
