@@ -5,12 +5,13 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
+from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Timer
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from lightning_lr.trainer.adapters import other_callbacks, ranks
+from lightning_lr.trainer.adapters import internals, other_callbacks, ranks
 
 _SHARE_OF_THE_TIME = 0.5
 
@@ -23,6 +24,7 @@ class Interruptions:
         self._timer = other_callbacks.find(trainer, Timer)
         self._began = time.monotonic()
         self._was_terminated = False
+        self._earlier_handler: Any = None
         left = None if self._timer is None else self._timer.time_remaining()
         self.seconds_allowed = None if left is None else _SHARE_OF_THE_TIME * left
         self.is_out_of_time = False
@@ -33,14 +35,18 @@ class Interruptions:
         with contextlib.ExitStack() as stack:
             if self._trainer.state.status == "running":
                 stack.callback(self._charge_the_timer)
-            elif threading.current_thread() is threading.main_thread():  # A fit has its own handler.
-                stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, self._note_sigterm))
+            if threading.current_thread() is threading.main_thread():
+                self._earlier_handler = signal.signal(signal.SIGTERM, self._note_sigterm)
+                stack.callback(signal.signal, signal.SIGTERM, self._earlier_handler)
             yield
-        if self._was_terminated:
-            raise SIGTERMException
+            self.check(self._trainer)
 
-    def _note_sigterm(self, *_: object) -> None:
+    def _note_sigterm(self, *args: Any) -> None:
+        """Leave Lightning's own handler out, since it makes a collective call that the other ranks do not expect."""
         self._was_terminated = True
+        for handler in getattr(self._earlier_handler, "signal_handlers", [self._earlier_handler]):
+            if callable(handler) and not internals.is_lightnings(handler):
+                handler(*args)
 
     def _charge_the_timer(self) -> None:
         timer = self._timer

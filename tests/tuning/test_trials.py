@@ -298,7 +298,7 @@ def test_an_error_that_comes_from_nan_is_a_blow_up():
 def test_an_error_of_the_trials_alone_keeps_the_users_rate():
     class Asking(Known):
         def on_train_batch_end(self, *_):
-            self.trainer.watcher
+            assert self.trainer.watcher
 
     with pytest.warns(UserWarning, match="a trial failed with AttributeError"):
         assert known(on("setup", lambda t: setattr(t, "watcher", 1)), model=Asking())[1] == [1] * 30
