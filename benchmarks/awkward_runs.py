@@ -13,6 +13,7 @@ from lightning.pytorch import LightningModule
 from sklearn import datasets
 from torch import nn
 from torch.nn import functional
+from torch.nn.utils import prune
 from workloads import perceptron
 
 from lightning_lr import CosineRestarts, Cyclic, Linear
@@ -55,6 +56,10 @@ class Digits(LightningModule):
 
     def score(self):
         return self.loss(*digits()[1])
+
+    def kept_its_purpose(self):
+        """Whether what the run does to its weights on purpose still holds at the end."""
+        return True
 
     def configure_optimizers(self):
         return torch.optim.Adam([each for each in self.parameters() if each.requires_grad], lr=self.lr)
@@ -226,6 +231,14 @@ class Pruning(Digits):
             weight = layer.weight.data
             weight[weight.abs() < weight.abs().quantile(0.85)] = 0
 
+    def kept_its_purpose(self):
+        return self.sparsity > 0.8
+
+    def on_train_batch_end(self, outputs, step, index):
+        if index == 530:  # Pruned weights grow again, but stay far below the others.
+            sizes = self.network[0].weight.abs()
+            self.sparsity = float((sizes < sizes.quantile(0.9) / 2).float().mean())
+
 
 class MeanTeacher(Digits):
     """A frozen teacher follows the student within `training_step`, and its weight in the loss ramps up."""
@@ -292,6 +305,76 @@ class QLearningWithTarget(QLearning):
     target_every = 10
 
 
+class MaskedPruning(Digits):
+    """torch's own pruning removes 70% of what is left, three times."""
+
+    def on_train_batch_start(self, step, index):
+        for layer in self.network[::2] if index in (200, 350, 500) else ():
+            prune.l1_unstructured(layer, "weight", 0.5 if index == 500 else 0.7)
+
+    def kept_its_purpose(self):
+        return all(getattr(layer, "weight_mask", torch.ones(1)).mean() < 0.05 for layer in self.network[::2])
+
+
+class NewHead(Digits):
+    """The last layer is drawn anew twice, as some do to keep a network able to learn."""
+
+    def on_train_batch_start(self, step, index):
+        if index in (250, 500):
+            self.network[-1].reset_parameters()
+            self.drawn = self.network[-1].weight.detach().clone()
+
+    def on_train_batch_end(self, outputs, step, index):
+        if index == 520:
+            self.likeness = torch.cosine_similarity(self.drawn.flatten(), self.network[-1].weight.flatten(), 0)
+
+    def kept_its_purpose(self):
+        return self.likeness > 0.5
+
+
+class ClampedWeights(Digits):
+    """Every update is followed by a clamp, whose bound tightens halfway."""
+
+    def on_train_batch_end(self, outputs, step, index):
+        for each in self.parameters():
+            each.data.clamp_(*(sign * (0.3 if index < 400 else 0.08) for sign in (-1, 1)))
+
+
+class Adversarial(Digits):
+    """From step 300, the images are moved against the present weights."""
+
+    def training_step(self, step):
+        images, labels = self.draw()
+        if step >= 300:
+            (gradient,) = torch.autograd.grad(self.loss(images.requires_grad_(), labels), images)
+            images = images.detach() + 0.15 * gradient.sign()
+        return self.loss(images, labels)
+
+
+class PseudoLabels(Digits):
+    """A growing share of each batch has the network's own labels, on noisy images. Unsure batches are left out."""
+
+    def training_step(self, step):
+        images, labels = self.draw()
+        if torch.rand(()) < step / STEPS:
+            sureness, labels = self.network(images).detach().softmax(1).max(1)
+            return self.loss(images + 0.4 * torch.randn_like(images), labels) if sureness.mean() > 0.85 else None
+        return self.loss(images, labels)
+
+
+class Sarsa(QLearning):
+    """The targets come from the network itself, and the discount is higher."""
+
+    discount = 0.99
+
+    def build(self):
+        super().build()
+        vars(self)["target"] = lambda codes: self.network(codes).detach()
+
+    def on_train_batch_start(self, step, index):
+        pass
+
+
 def final_score(model):
     torch.manual_seed(0)
     with torch.no_grad():
@@ -300,5 +383,6 @@ def final_score(model):
 
 
 TUNED_ON = [TasksInBlocks, GrowingNoise, LateKL, GAN, Forgetting, RareClass, Restarts, HeavyTails, SummedOverMore]
-HELD_OUT = [LateMixup, GrowingDropout, SortedData, LatePenalty, NewDomain, Pruning, MeanTeacher, Likelihood, CyclicRate]
-BOOTSTRAPPED = [QLearning, QLearningWithTarget]
+TUNED_ON += [LateMixup, GrowingDropout, SortedData, LatePenalty, NewDomain, Pruning, MeanTeacher, Likelihood]
+TUNED_ON += [CyclicRate, QLearning, QLearningWithTarget]
+HELD_OUT = [MaskedPruning, NewHead, ClampedWeights, Adversarial, PseudoLabels, Sarsa]

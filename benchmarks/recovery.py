@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import awkward_runs
+import blow_ups
 import reference
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -85,31 +86,35 @@ def row(workload, seed, *cells):
 
 
 def awkward(kind, seed, *callbacks):
-    """The final score, the weights, and the skips and rewinds. An error gives an infinite score."""
+    """The final score, the weights, and the skips and rewinds. An error, or undone work, gives an infinite score."""
     model, plan = kind(seed), ScheduleCallback(kind.schedule)
     trainer = Trainer(max_epochs=1, callbacks=[plan, *callbacks], accelerator="cpu", barebones=True)
     try:
         trainer.fit(model, range(awkward_runs.STEPS))
-    except RuntimeError:
+    except (RuntimeError, ValueError):
         return math.inf, [], None
     kinds = [event["kind"] for event in plan.events]
     weights = [each.tolist() for each in model.state_dict().values()]
-    return awkward_runs.final_score(model), weights, (kinds.count("skip"), kinds.count("rewind"))
+    score = awkward_runs.final_score(model) if model.kept_its_purpose() else math.inf
+    return score, weights, (kinds.count("skip"), kinds.count("rewind"))
 
 
 def compare_awkward(kinds, **options):
     print("| Run | Score over that without recovery, three seeds | Skips, rewinds |")
     harmed = errors = untouched = same = 0
+    skips = []
     for kind in kinds:
         pairs = [(awkward(kind, seed), awkward(kind, seed, DivergenceRecovery(**options))) for seed in range(3)]
         excess = [guarded[0] / bare[0] - 1 for bare, guarded in pairs]
         print(f"| {kind.__name__} | {', '.join(f'{each:+.1%}' for each in excess)} | {[g[2] for _, g in pairs]} |")
         harmed += sum(each > 0.1 for each in excess)
+        skips += [guarded[2][0] / awkward_runs.STEPS for _, guarded in pairs if guarded[2]]
         errors += sum(guarded[2] is None for _, guarded in pairs)
         untouched += sum(guarded[2] == (0, 0) for _, guarded in pairs)
         same += sum(guarded[2] == (0, 0) and guarded[1] == bare[1] for bare, guarded in pairs)
     print(f"Of {3 * len(kinds)} runs, {harmed} end over 10% worse, and {errors} in an error.", end=" ")
-    print(f"Of {untouched} with no skip or rewind, {same} have the same weights bit for bit.", flush=True)
+    print(f"Of {untouched} with no skip or rewind, {same} have the same weights bit for bit.")
+    print(f"Updates skipped: {statistics.fmean(skips):.3%}, and in one run at most {max(skips):.2%}.", flush=True)
 
 
 def healthy_tuned_on():
@@ -118,11 +123,6 @@ def healthy_tuned_on():
 
 def healthy_held_out():
     compare_awkward(awkward_runs.HELD_OUT)
-
-
-def q_learning():
-    compare_awkward(awkward_runs.BOOTSTRAPPED)
-    compare_awkward(awkward_runs.BOOTSTRAPPED, rewind_on_loss=False)
 
 
 def faults():
@@ -155,6 +155,20 @@ def peaks():
     near, either = map(sum, zip(*results, strict=True))
     print(f"Of {len(results)} runs that blow up, {near} end within 10% of the best, and {either} within 10%", end=" ")
     print("or no worse than a clean run at half the best peak")
+
+
+def other_blow_ups():
+    print("| Run | Loss over that of the run without the fault, three seeds | Without recovery | Skips, rewinds |")
+    within = 0
+    for kind in blow_ups.KINDS:
+        runs = [
+            (awkward(kind.healthy(), seed), awkward(kind, seed), awkward(kind, seed, DivergenceRecovery()))
+            for seed in range(3)
+        ]
+        guarded, bare = ([f"{each[which][0] / each[0][0] - 1:+.1%}" for each in runs] for which in (2, 1))
+        print(f"| {kind.__name__} | {', '.join(guarded)} | {', '.join(bare)} | {[each[2][2] for each in runs]} |")
+        within += sum(each[2][0] <= 1.1 * each[0][0] for each in runs)
+    print(f"Of {3 * len(blow_ups.KINDS)} runs, {within} end within 10%.", flush=True)
 
 
 def clean():
@@ -209,17 +223,37 @@ class ManySmall(LightningModule):
         return torch.optim.AdamW(self.parameters(), foreach=True)
 
 
-def many_tensors():
-    """The first 200 steps of a run of 100,000."""
+class Masked(awkward_runs.Digits):
+    """It has twelve constant attention masks, of 48 MB together."""
+
+    def build(self):
+        super().build()
+        for index in range(12):
+            self.register_buffer(f"mask{index}", torch.ones(1024, 1024).tril())
+
+
+def time_of_steps(make_model, steps):
+    """The first steps of a run of 100,000."""
     ratios = []
     for _ in range(7):
         seconds = []
         for more in ([], [DivergenceRecovery()]):
             callbacks = [rule(total_steps=100_000), watch := Stopwatch(), *more]
-            Trainer(max_steps=200, callbacks=callbacks, accelerator="cpu", barebones=True).fit(ManySmall(), range(200))
+            trainer = Trainer(max_steps=steps, callbacks=callbacks, accelerator="cpu", barebones=True)
+            trainer.fit(make_model(), range(steps))
             seconds.append(watch.seconds)
         ratios.append(seconds[1] / seconds[0])
-    print(f"Time per step: {statistics.median(ratios):.3f}x of {1000 * seconds[0] / 200:.1f} ms, the median of 7 pairs")
+    print(
+        f"Time per step: {statistics.median(ratios):.3f}x of {1000 * seconds[0] / steps:.1f} ms, the median of 7 pairs"
+    )
+
+
+def many_tensors():
+    time_of_steps(ManySmall, 200)
+
+
+def masks():
+    time_of_steps(lambda: Masked(0), 2000)
 
 
 def restore_best():
@@ -239,7 +273,8 @@ def restore_best():
 
 if __name__ == "__main__":
     set_up()
-    every = healthy_tuned_on, healthy_held_out, q_learning, faults, peaks, clean, speed, many_tensors, restore_best
+    every = healthy_tuned_on, healthy_held_out, faults, peaks, other_blow_ups, clean
+    every += speed, many_tensors, masks, restore_best
     parts = {part.__name__: part for part in every}
     for name in sys.argv[1:] or parts:
         parts[name]()

@@ -33,6 +33,8 @@ ON_OBJECTS = {
     **dict.fromkeys(["_get_module_state", "_insert_module_state"], module("torch.distributed._composable_state")),
     **dict.fromkeys(["_backward_hooks", "_post_accumulate_grad_hooks", "_version"], lambda: torch.ones(1)),
     "_module_state_mapping": module("torch.distributed._composable_state"),
+    "_forward_cache": lambda: importlib.import_module("torchmetrics").MeanMetric(),
+    "_get_sequence_number_for_group": lambda: torch.distributed.ProcessGroup,
     "_buffers": torch.nn.Module,
     "_flatten_dense_tensors": module("torch._utils"),
     "_get_default_store": module("torch.distributed.distributed_c10d"),

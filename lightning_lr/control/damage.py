@@ -41,3 +41,18 @@ def has_lost_its_progress(earlier: Comparison, first_loss: float, best_then: flo
     had_learnt = best_then is not None and best_then < first_loss
     has_lost_much = earlier.present - earlier.saved > (first_loss - earlier.saved) / 3 and earlier.is_worse_by(0.25)
     return has_lost_much and (had_learnt or leapt or is_far_above(earlier.present, first_loss))
+
+
+def is_hopeless(losses: Comparison, first_loss: float) -> bool:
+    """Say whether the loss is so far above both the first and the snapshot's that the run cannot be learning."""
+    return is_far_above(losses.present, max(losses.saved, first_loss), 100)
+
+
+def is_wrecked_by_an_edit(loss: float, first_loss: float | None, has_grown: bool) -> bool:
+    """Say whether what the user's code did to the weights cannot have been meant.
+
+    Pruning or a reset shrinks them, and may leave a model as bad as an untrained one, or a little worse.
+    """
+    if first_loss is None or not math.isfinite(loss):
+        return not math.isfinite(loss)
+    return loss >= first_loss if has_grown else is_far_above(loss, first_loss, 2)

@@ -10,7 +10,8 @@ from lightning_lr.upgrades import states
 
 WINDOW = 8  # The level of the loss, and of the gradient's norm, is the median of so many steps.
 
-_OUTLIER = 4  # Times the norms that are usual.
+_LEAP = 4  # Times the norms that are usual.
+_OUTLIER = 25  # Healthy runs at a high rate, or with a new term in the loss, reach 20.
 _NORMS_KEPT = 400
 _RECURRING = 8  # So many high norms among those kept are a kind of data, and no longer outliers.
 _FIRST_LOSSES = 3
@@ -38,11 +39,19 @@ class Norms:
     applied: list[float] = field(default_factory=list)  # The latest that were no outliers.
     highest_level: float = 0.0
 
+    def _is_above(self, times: float, norm: float) -> bool:
+        recent = self.recent
+        if len(recent) < WINDOW or norm <= _LEAP * self.highest_level:
+            return False
+        return norm > times * sorted(recent)[-min(_RECURRING, len(recent) // 2)]
+
+    def is_a_leap(self, norm: float) -> bool:
+        return self._is_above(_LEAP, norm)
+
     def is_outlier(self, norm: float) -> bool:
         """Count a norm. Outliers are remembered too, so that a rise which lasts or keeps coming stops being one."""
-        recent, found = self.recent, False
-        if len(recent) >= WINDOW and norm > _OUTLIER * self.highest_level:
-            found = norm > _OUTLIER * sorted(recent)[-min(_RECURRING, len(recent) // 2)]
+        recent = self.recent
+        found = self._is_above(_OUTLIER, norm)
         recent.append(norm)
         del recent[:-_NORMS_KEPT]
         if not found:
@@ -67,9 +76,10 @@ class DivergenceDetector:
     steps_since_check: int = 0
     rises: list[Rise] = field(default_factory=list)  # The latest, as long as they were alike.
     trusts_loss: bool = True
+    very_first_loss: float | None = None  # It stays when a far higher level is accepted.
 
-    def is_outlier(self, optimizer: int, norm: float) -> bool:
-        return self.norms.setdefault(optimizer, Norms()).is_outlier(norm)
+    def norms_of(self, optimizer: int) -> Norms:
+        return self.norms.setdefault(optimizer, Norms())
 
     def set_rates(self, rates: list[float]) -> None:
         """Note the planned rates. A leap, as at a restart, explains higher gradients and losses."""
@@ -85,7 +95,11 @@ class DivergenceDetector:
 
     @property
     def first_loss(self) -> float | None:
-        return median(self.first_losses) if self.first_losses else None
+        """The loss of the untrained model. At far too high a rate, only the very first has not blown up."""
+        if not self.first_losses:
+            return None
+        usual = median(self.first_losses)
+        return self.first_losses[0] if is_far_above(usual, self.first_losses[0]) else usual
 
     @property
     def level(self) -> float | None:
@@ -96,14 +110,16 @@ class DivergenceDetector:
         self.steps_since_check += 1
         if math.isfinite(loss):
             self.first_losses = [*self.first_losses, loss][:_FIRST_LOSSES]
+            self.very_first_loss = loss if self.very_first_loss is None else self.very_first_loss
             self.window = [*self.window[1 - WINDOW :], loss]
             if (level := self.level) is not None and (self.best is None or level < self.best):
                 self.best = level
 
     def has_risen(self, share: float = 1.0) -> bool:
         """Say whether the loss stands above its best by that share of both a third of the progress so far and 10%."""
-        level = self.level
-        best = self.best
+        return self.is_a_rise(self.level, self.best, share)
+
+    def is_a_rise(self, level: float | None, best: float | None, share: float = 1.0) -> bool:
         first = self.first_loss
         if level is None or best is None or first is None:
             return False
@@ -176,6 +192,7 @@ class DivergenceDetector:
             detector.norms[each.count(0)] = Norms(each.numbers(1), each.numbers(2), each.number(3))
         for name in ("best", "highest_cleared"):
             setattr(detector, name, saved.number(name, -math.inf) if saved.is_set(name) else None)
+        detector.very_first_loss = saved.optional("very_first_loss", saved.number, -math.inf) or detector.first_loss
         detector.cleared = saved.count("cleared")
         detector.steps_since_check = saved.count("steps_since_check")
         detector.rises = [Rise(*(each.number(i, -math.inf) for i in range(4))) for each in saved.sections("rises")]

@@ -1,7 +1,8 @@
 """Copies weights, buffers and each weight's optimizer state to the host, and puts them back in place."""
 
 import functools
-from collections.abc import Container, Sequence
+import re
+from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +18,8 @@ Snapshot = dict[str, dict[str, Any]]
 Of a sharded tensor it holds this rank's part. It holds nothing of the parameter groups, so it cannot move a rate.
 """
 
+_REPARAMETRIZED = re.compile(r"(?:parametrizations\.)?(\w+?)(?:_orig|\.original)$")  # As pruning renames a weight.
+
 
 def parameters_of(*optimizers: Optimizer) -> list[Tensor]:
     return [parameter for each in optimizers for group in each.param_groups for parameter in group["params"]]
@@ -24,8 +27,15 @@ def parameters_of(*optimizers: Optimizer) -> list[Tensor]:
 
 def with_inner(optimizers: Sequence[Optimizer]) -> list[Optimizer]:
     """Return the optimizers and those that they wrap. The first ones keep the state, one for each that was given."""
-    inner = [value for each in optimizers for value in vars(each).values() if isinstance(value, Optimizer)]
-    return list({id(each): each for each in (*map(_own_part, optimizers), *optimizers, *inner)}.values())
+    found = [*map(_own_part, optimizers), *optimizers]
+    for optimizer in found:  # It grows as wrappers within wrappers are found.
+        held = [part for value in vars(optimizer).values() for part in _parts_of(value)]
+        found += [each for each in held if isinstance(each, Optimizer) and not any(each is other for other in found)]
+    return list({id(each): each for each in found if hasattr(each, "state")}.values())
+
+
+def _parts_of(value: Any) -> Iterable[Any]:
+    return value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple | set) else [value]
 
 
 def is_sharded(module: nn.Module) -> bool:
@@ -67,13 +77,14 @@ def restore(snapshot: Snapshot, module: nn.Module, optimizers: Sequence[Optimize
     """Put a snapshot back. A parameter that had no optimizer state then has none afterwards."""
     holders = list({id(each.state): each for each in with_inner(optimizers)}.values())
     for name, tensor in named_tensors(module, optimizers).items():
-        if name not in snapshot:
+        entry = snapshot.get(name) or snapshot.get(_REPARAMETRIZED.sub(r"\1", name)) or snapshot.get(f"{name}_orig")
+        if entry is None:
             continue
-        if "value" in snapshot[name]:
-            set_value(module, name, tensor, snapshot[name]["value"])
+        if "value" in entry:
+            set_value(module, name, tensor, entry["value"])
         for number, optimizer in enumerate(holders):
             live = optimizer.state.pop(tensor, None)
-            if number in (states := snapshot[name]["states"]):
+            if number in (states := entry["states"]):
                 steps_on_device = any(optimizer.defaults.get(key) for key in ("fused", "capturable"))
                 placed = functools.partial(_placed, parameter=tensor, steps_on_device=steps_on_device)
                 optimizer.state[tensor] = paired(states[number], live, placed)

@@ -78,7 +78,9 @@ class TrialDriver(Driver):
         for recovery in self._run.callbacks:
             if isinstance(recovery, DivergenceRecovery):
                 self._guard = StepGuard(trainer, DivergenceDetector(), recovery.options.skip_outliers)
-                listening.to_steps(trainer, self._guard.before_training_step, self._guard.may_clip)
+                listening.to_steps(
+                    trainer, self._guard.before_training_step, self._guard.may_clip, self._guard.after_update
+                )
 
     def on_train_batch_start(self, trainer: Trainer, *args: Any) -> None:
         if self._squeeze is not None:

@@ -61,7 +61,7 @@ def test_the_state_survives_saving():
     detector = DivergenceDetector()
     for step in range(30):
         detector.count_loss(1 + step % 7)
-        detector.is_outlier(1, 1 + step % 3)
+        detector.norms_of(1).is_outlier(1 + step % 3)
     detector.clear()
     detector.comes_back_alike(Rise(30, 10, 5.0, 0.1))
     assert DivergenceDetector.from_dict(detector.to_dict()) == detector

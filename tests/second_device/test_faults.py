@@ -184,6 +184,27 @@ def test_replays_under_other_kinds_of_ddp(ddp):
     assert on_two_ranks(lambda: Wide({0: NAN, 4: NAN}), **ddp) == [0, 4]
 
 
+class Strict(Wide):
+    """It refuses NaN, which only rank 1 has at step 4, and both at step 6."""
+
+    def __init__(self, syncs):
+        super().__init__()
+        self.syncs = syncs
+
+    def training_step(self, batch):
+        is_bad = self.global_step == 6 or (self.global_step, self.global_rank) == (4, 1)
+        loss = super().training_step(batch) * (NAN if is_bad else 1)
+        torch.distributions.Normal(loss, 1)
+        self.log("loss", loss, sync_dist=self.syncs, batch_size=1)
+        return loss
+
+
+def test_an_error_from_nan_on_one_rank_is_skipped_by_all_or_raised():
+    assert on_two_ranks(lambda: Strict(False), find_unused_parameters=True) == [4, 6]
+    with pytest.raises(ValueError, match="Expected parameter loc"):
+        on_two_ranks(lambda: Strict(True), find_unused_parameters=True)
+
+
 def test_a_rank_that_leaves_the_others_in_a_collective_call_raises_the_cause(monkeypatch):
     monkeypatch.setattr(our_ranks, "WAIT_AFTER_FAILURE", datetime.timedelta(seconds=0.2))
     monkeypatch.setattr(OutOfMemory, "gathers", lambda self: self.all_gather(torch.ones(1, device=self.device)))

@@ -147,6 +147,30 @@ def logged_for_the_epoch(trainer: Trainer) -> set[str]:
     return {each.meta.name + suffix for each in results if each.meta.on_epoch for suffix in ("", "_epoch")}
 
 
+def running_means(trainer: Trainer) -> dict[str, dict[str, Any]]:
+    """Return the sums behind what training has logged. Lightning replaces them at each step, and never changes one."""
+    results = trainer.fit_loop.epoch_loop._results
+    names = "value", "cumulated_batch_size", "has_reset"
+    return {key: {name: vars(each)[name] for name in names if name in vars(each)} for key, each in results.items()}
+
+
+def set_running_means(trainer: Trainer, means: dict[str, dict[str, Any]]) -> None:
+    """Put them back, and withdraw the values that were logged for the present step."""
+    for key, each in trainer.fit_loop.epoch_loop._results.items():
+        each._forward_cache = None
+        if each.is_tensor and key not in means:
+            each.reset()
+        elif each.is_tensor:
+            vars(each).update(means[key])
+
+
+def count_of_collective_calls() -> int | None:
+    """Return how many this rank has made in the default group, if its backend counts them."""
+    with contextlib.suppress(RuntimeError, AttributeError):
+        return int(torch.distributed.group.WORLD._get_sequence_number_for_group())  # type: ignore[union-attr]
+    return None
+
+
 def logged_metric(trainer: Trainer, key: str) -> object:
     """Return the object that was given to `self.log` for a key of `callback_metrics`."""
     loop = trainer.fit_loop.epoch_loop

@@ -38,9 +38,12 @@ def to_logging(
 
 
 def to_steps(
-    trainer: Trainer, before_training_step: Callable[[], None], may_clip: Callable[[Optimizer], bool]
+    trainer: Trainer,
+    before_training_step: Callable[[], None],
+    may_clip: Callable[[Optimizer], bool],
+    after_update: Callable[[], None],
 ) -> Patch:
-    """Call back after all hooks that come before `training_step`, and before an update.
+    """Call back after all hooks that come before `training_step`, before an update and after it.
 
     `may_clip` says whether the gradients may be clipped. It may also raise `SkipUpdate`.
     """
@@ -59,11 +62,13 @@ def to_steps(
 
     def optimizer_step(*args: Any, **kwargs: Any) -> Any:
         try:
-            return own_step(*args, **kwargs)
+            result = own_step(*args, **kwargs)
         except SkipUpdate:
             if (scaler := internals.gradient_scaler(trainer)) is not None:  # It must forget that it has unscaled.
                 scaler.update(float(scaler.scale(torch.ones((), device=trainer.strategy.root_device))))
             return None
+        after_update()
+        return result
 
     return Patch(
         plugin, train_step_context=train_step_context, _clip_gradients=clip_gradients, optimizer_step=optimizer_step

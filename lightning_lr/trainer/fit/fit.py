@@ -259,7 +259,8 @@ class Fit:
         self._unsynced.average()
 
     def before_update(self) -> None:
-        self.training_state.weights.before_update()
+        position = self.tracker.position
+        self.training_state.before_update((position.progress.epoch, position.validated_at))
         for rule in self.rules:
             if rule.engine.binding.has_new_groups():
                 self._join(rule)

@@ -15,8 +15,10 @@ from lightning_lr.trainer.callback import EitherCallback
 from lightning_lr.trainer.fit.coordinator import Coordinator
 from lightning_lr.trainer.options import specs_in
 from lightning_lr.trainer.recovery.options import RecoveryOptions
+from lightning_lr.trainer.recovery.rewinder import SNAPSHOT_KEY
 from lightning_lr.trainer.recovery.runner import RecoveryRunner
 from lightning_lr.trainer.reporter import say
+from lightning_lr.trainer.state.training_state import from_checkpoint
 from lightning_lr.upgrades.pickles import upgrade_recovery
 
 
@@ -78,6 +80,7 @@ class DivergenceRecovery(EitherCallback):
         )
         self._detector = DivergenceDetector()
         self._runner: RecoveryRunner | None = None
+        self._snapshot_loaded: Any = None
 
     @property
     def options(self) -> RecoveryOptions:
@@ -91,7 +94,7 @@ class DivergenceRecovery(EitherCallback):
     def __getstate__(self) -> dict[str, Any]:
         """Return the arguments and the saved state. A copy has no snapshots."""
         pickled = {"options": self._options._asdict(), "state": self.state_dict()}
-        inner = ("_options", "_detector", "_runner")
+        inner = ("_options", "_detector", "_runner", "_snapshot_loaded")
         return {name: value for name, value in vars(self).items() if name not in inner} | {PICKLED: pickled}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -134,7 +137,8 @@ class DivergenceRecovery(EitherCallback):
         fit = Coordinator.of(trainer).current_fit(specs_in(trainer)[0][0])
         if self._runner is None or self._runner.fit is not fit:
             self._close()
-            self._runner = RecoveryRunner(trainer, fit, self._options, self._detector)
+            self._runner = RecoveryRunner(trainer, fit, self._options, self._detector, self._snapshot_loaded)
+            self._snapshot_loaded = None
         self._runner.before_batch(batch, batch_idx)
 
     @override
@@ -165,6 +169,15 @@ class DivergenceRecovery(EitherCallback):
         if self._runner is not None:
             self._runner.close()
         self._runner = None
+
+    @override
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if self._runner is not None:
+            self._runner.save(checkpoint)
+
+    @override
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        self._snapshot_loaded = from_checkpoint(checkpoint.get(SNAPSHOT_KEY)) if trainer.state.fn == "fit" else None
 
     @override
     def state_dict(self) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from lightning_lr.trainer.recovery.replay import Replay
 from lightning_lr.trainer.state.training_state import SavedState
 
 _CLEAR_GROWTH = 10  # Whatever follows a module that has grown so much grows too, so the first such module is named.
+_LEAST_GROWTH = 3  # Any two batches may differ by less.
 _KINDS = ("output", "gradient", "weights' gradient")  # In the order in which a fault passes through them.
 
 Trace = dict[tuple[str, str], float]
@@ -70,7 +71,7 @@ def _finding(trainer: Trainer, batch: KeptBatch, now: Trace, usual: Trace) -> tu
     growths = {key: norm / usual[key] for key, norm in now.items() if usual.get(key)}
     # A weight's gradient follows from the other kinds, so those say more.
     growths = {key: each for key, each in growths.items() if key[1] != _KINDS[-1]} or growths
-    if (most := max(growths.values(), default=0)) <= 1:
+    if (most := max(growths.values(), default=0)) < _LEAST_GROWTH:
         return (0, 0), Evidence.at(trainer, batch)
     (name, kind), growth = next(item for item in growths.items() if item[1] >= min(most, _CLEAR_GROWTH))
     return (1, most), Evidence.at(trainer, batch, name, f"its {kind} had grown {growth:.3g} times")
@@ -78,7 +79,7 @@ def _finding(trainer: Trainer, batch: KeptBatch, now: Trace, usual: Trace) -> tu
 
 def _trace(trainer: Trainer, replay: Replay, batch: KeptBatch, saved: SavedState | None, loss_scale: float) -> Trace:
     trace: Trace = {}
-    with replay.weights(saved), _recording(trainer.lightning_module, trace):
+    with replay.weights(None if saved is None else replay.whole(saved)), _recording(trainer.lightning_module, trace):
         replay.run(batch, loss_scale)
         for name, parameter in trainer.lightning_module.named_parameters():
             if parameter.grad is not None:

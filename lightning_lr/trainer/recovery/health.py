@@ -10,6 +10,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
+from torch.overrides import TorchFunctionMode
 
 from lightning_lr.optim.snapshot import parameters_of
 from lightning_lr.optim.tensors import flattened, local
@@ -108,3 +109,22 @@ class WatchedWeights:
         watched = set(self.tensors())
         named = self._trainer.lightning_module.named_parameters()
         return next((name for name, each in named if each in watched and not math.isfinite(norm([each]))), None)
+
+
+class NonFiniteWatch(TorchFunctionMode):
+    """Notes whether any function of torch gives NaN or plus infinity within its `with` block. It waits each time."""
+
+    has_seen_one = False
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **(kwargs or {}))
+        if not self.has_seen_one and isinstance(result, Tensor) and result.grad_fn is not None:
+            self.has_seen_one = any_bad([result])
+        return result
+
+
+@torch.no_grad()
+def any_bad(tensors: list[Tensor]) -> bool:
+    """Say whether a tensor holds NaN or plus infinity. A mask holds minus infinity on purpose."""
+    dense = [local(each) for each in tensors if each.is_floating_point() and each.layout == torch.strided]
+    return any(bool((each.isnan() | each.isposinf()).any()) for each in dense)

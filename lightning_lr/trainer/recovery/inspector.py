@@ -17,9 +17,8 @@ from lightning_lr.trainer.recovery.batches import BATCHES_COMPARED, KeptBatch
 from lightning_lr.trainer.recovery.evidence import Evidence
 from lightning_lr.trainer.recovery.replay import CannotReplay, Replay
 from lightning_lr.trainer.recovery.snapshots import SavedStep
-from lightning_lr.trainer.recovery.step_guard import Overflow, is_above_one
+from lightning_lr.trainer.recovery.step_guard import Overflow, StepGuard, is_above_one
 from lightning_lr.trainer.reporter import warn
-from lightning_lr.trainer.state.buffers import Buffers
 from lightning_lr.trainer.state.training_state import TrainingState
 from lightning_lr.trainer.state.written_weights import WrittenWeights
 
@@ -38,16 +37,19 @@ class Damage(NamedTuple):
 class Inspector:
     """Keeps the latest batches, and replays them to answer questions. Each question is a collective call."""
 
-    def __init__(self, trainer: Trainer, state: TrainingState, buffers: Buffers) -> None:
+    def __init__(self, trainer: Trainer, state: TrainingState, guard: StepGuard) -> None:
         self._trainer = trainer
         self._meeting = ranks.Meeting(trainer)
-        self._buffers = buffers
+        self._guard = guard
+        self._buffers = guard.buffers
         self._training_state = state
         self.recent: deque[KeptBatch] = deque(maxlen=BATCHES_COMPARED)
         self._of_this_step: deque[KeptBatch] = deque(maxlen=_MOST_BATCHES_OF_A_STEP)
         self._last_applied: KeptBatch | None = None
         self._replay: Replay | None = None
+        self._has_replayed = False
         self.can_replay = True
+        self.saw_bad_results = False  # In the latest search for damage.
 
     def keep(self, data: Any, index: int, *, opens_step: bool) -> None:
         if opens_step:
@@ -80,6 +82,13 @@ class Inspector:
             )
         finally:
             self._replay = None
+            self._has_replayed = True
+
+    def has_replayed(self) -> bool:
+        """Say whether there has been a replay since this was last asked."""
+        has_replayed = self._has_replayed
+        self._has_replayed = False
+        return has_replayed
 
     def _start_replay(self) -> Replay:
         weights = self._training_state.weights.of_the_model(self._buffers.constants())
@@ -135,33 +144,43 @@ class Inspector:
     def find_damage(self, candidates: list[SavedStep], first_loss: float | None, leapt: bool) -> Damage | None:
         """Return the first snapshot that the present weights are worse than.
 
-        Without a `first_loss`, only results that are not finite count. `leapt` says that updates are being skipped.
+        Without a `first_loss`, only results that are not finite count. `leapt` says that the gradients have.
         """
+        self.saw_bad_results = False
         if self.can_replay:
             with self._unless_impossible():
                 replay = self._start_replay()
                 newest = list(self.recent)
                 present = replay.losses(newest)
-                for saved in candidates if first_loss is not None or math.inf in present else ():
-                    then = replay.losses(newest, saved.state)
-                    if (losses := _damage_since(saved, replay, present, then, first_loss, leapt)) is not None:
+                self.saw_bad_results = math.inf in present
+                for saved in candidates if first_loss is not None or self.saw_bad_results else ():
+                    if (losses := self._damage_since(saved, replay, present, first_loss, leapt)) is not None:
                         found = evidence.of_weights(self._trainer, replay, newest[-1], saved.state, self._loss_scale)
                         return Damage(saved, losses, found)
         return None
 
-
-def _damage_since(
-    saved: SavedStep, replay: Replay, present: list[float], then: list[float], first_loss: float | None, leapt: bool
-) -> Comparison | None:
-    # The oldest of these batches may come from before the weights broke, so the last three decide that.
-    if (last := Comparison.of(present[-3:], then[-3:])) is not None and last.is_broken:
-        return last
-    now = Comparison.of(present, then)  # It is None if the data is bad, which leaves the question open.
-    if now is not None and (first_loss is None or not damage.is_worse_on_new_batches(now)):
-        return None
-    earlier = Comparison.of(replay.losses(saved.batches), replay.losses(saved.batches, saved.state)) or now
-    if earlier is None or earlier.is_broken:
+    def _damage_since(
+        self, saved: SavedStep, replay: Replay, present: list[float], first_loss: float | None, leapt: bool
+    ) -> Comparison | None:
+        newest = list(self.recent)
+        then = replay.whole(saved.state) if self.saw_bad_results else replay.before_the_updates(saved.state)
+        losses_then = replay.losses(newest, then)
+        # The oldest of these batches may come from before the weights broke, so the last three decide that.
+        if (last := Comparison.of(present[-3:], losses_then[-3:])) is not None and last.is_broken:
+            return last
+        now = Comparison.of(present, losses_then)  # It is None if the data is bad, which leaves the question open.
+        if now is not None and (first_loss is None or not damage.is_worse_on_new_batches(now)):
+            return None
+        earlier = Comparison.of(replay.losses(saved.batches), replay.losses(saved.batches, then)) or now
+        if earlier is None or earlier.is_broken:
+            return earlier
+        if (
+            now is None
+            or first_loss is None
+            or not damage.has_lost_its_progress(earlier, first_loss, saved.best_loss, leapt)
+        ):
+            return None
+        follows_gradients = self._guard.edits.last_step < saved.global_step and not damage.is_hopeless(now, first_loss)
+        if follows_gradients and replay.rise_by_gradients(newest[-2:], saved.state) < 0:
+            return None
         return earlier
-    if now is None or first_loss is None:
-        return None
-    return earlier if damage.has_lost_its_progress(earlier, first_loss, saved.best_loss, leapt) else None

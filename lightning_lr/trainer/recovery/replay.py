@@ -14,18 +14,23 @@ from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signatu
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_lr.optim import snapshot
+from lightning_lr.optim.tensors import on_host
 from lightning_lr.trainer import trials
 from lightning_lr.trainer.adapters import internals, ranks
-from lightning_lr.trainer.adapters.patch import Patch, silence
+from lightning_lr.trainer.adapters.patch import Patch, do_nothing, silence
 from lightning_lr.trainer.adapters.ranks import Meeting
 from lightning_lr.trainer.recovery import health
 from lightning_lr.trainer.recovery.batches import KeptBatch
+from lightning_lr.trainer.recovery.health import NonFiniteWatch
 from lightning_lr.trainer.state.attributes import Attributes
 from lightning_lr.trainer.state.optimizers import OptimizerExtras
 from lightning_lr.trainer.state.parts import GlobalStep, Gradients, Moment, Part
 from lightning_lr.trainer.state.random_state import RandomState
 from lightning_lr.trainer.state.training_state import SavedState
-from lightning_lr.trainer.state.weights import for_a_replay
+from lightning_lr.trainer.state.weights import SavedWeights, for_a_replay, part_of_the_way, values_of
+
+_ALONG_THE_WAY = (0.1, 0.3, 0.5, 0.7, 0.9)
 
 
 class CannotReplay(Exception):
@@ -37,10 +42,11 @@ class Result(NamedTuple):
 
     loss: float | None
     gradient_norm: float
+    was_guarded: bool = False  # It gave no gradient, after values that were not finite.
 
     @property
     def is_finite(self) -> bool:
-        return math.isfinite(self.gradient_norm) and math.isfinite(self.loss or 0)
+        return math.isfinite(self.gradient_norm) and math.isfinite(self.loss or 0) and not self.was_guarded
 
 
 class Replay:
@@ -68,6 +74,7 @@ class Replay:
         if ranks.sums(trainer, [len(self.present.saved(attributes).iterators)])[0]:
             raise CannotReplay("the module holds an iterator, whose position could not be put back")
         self._norms: list[float] = []
+        self._on_gradients: Callable[[], None] = do_nothing
 
     @contextlib.contextmanager
     def _together(self, what_failed: str) -> Iterator[None]:
@@ -81,15 +88,58 @@ class Replay:
         if (failure := self._meeting.first_failure(failure)) is not None:
             raise CannotReplay(failure)
 
-    def losses(self, batches: Sequence[KeptBatch], saved: SavedState | None = None) -> list[float]:
+    def losses(self, batches: Sequence[KeptBatch], weights: SavedWeights | None = None) -> list[float]:
         """Return each batch's mean loss over the ranks. It is infinite if a loss or a gradient was not finite."""
-        with self.weights(saved):
-            results = [self.run(batch) for batch in batches]
+        with self.weights(weights):
+            results = [self._run_past_guards(batch) for batch in batches]
         own = [(each.loss or 0.0) if each.is_finite else math.inf for each in results]
         return [total / self._trainer.world_size for total in ranks.sums(self._trainer, own)]
 
+    def _run_past_guards(self, batch: KeptBatch) -> Result:
+        result = self.run(batch)
+        if not ranks.sums(self._trainer, [result.gradient_norm == 0])[0]:
+            return result
+        with NonFiniteWatch() as watch:
+            result = self.run(batch)
+        return result._replace(was_guarded=result.gradient_norm == 0 and watch.has_seen_one)
+
+    def whole(self, saved: SavedState) -> SavedWeights:
+        """Return a snapshot's model."""
+        return for_a_replay(saved["modules"], self.present.saved(self._weights))
+
+    def before_the_updates(self, saved: SavedState, share: float = 0.0) -> SavedWeights:
+        """Return the present model with only that share of the optimizers' work since a snapshot.
+
+        A target network, a mask or a teacher stays as it is now.
+        """
+        return part_of_the_way(saved["modules"], self.present.saved(self._weights), self._trained(), share)
+
+    def _trained(self) -> dict[str, Tensor]:
+        held = {each for each in snapshot.parameters_of(*self._trainer.optimizers) if each.requires_grad}
+        tensors = snapshot.named_tensors(self._trainer.lightning_module, self._trainer.optimizers)
+        return {name: tensor for name, tensor in tensors.items() if tensor in held}
+
+    def rise_by_gradients(self, batches: Sequence[KeptBatch], saved: SavedState) -> float:
+        """Return by how much the loss has risen since a snapshot, as the gradients on the way tell it."""
+        trained = self._trained()
+        ends = values_of(saved["modules"], self.present.saved(self._weights), trained)
+        slopes: list[float] = []
+
+        def note_slope() -> None:
+            gradients = {name: trained[name].grad for name in ends}
+            on_the_host = {name: on_host(each).to_dense() for name, each in gradients.items() if each is not None}
+            slopes.extend(
+                float((each * (ends[name][1] - ends[name][0])).sum().real) for name, each in on_the_host.items()
+            )
+
+        for share in _ALONG_THE_WAY:
+            with self.weights(self.before_the_updates(saved, share)):
+                for batch in batches:
+                    self.run(batch, on_gradients=note_slope)
+        return ranks.sums(self._trainer, [sum(slopes)])[0] / len(_ALONG_THE_WAY) / len(batches)
+
     @contextlib.contextmanager
-    def weights(self, saved: SavedState | None = None) -> Iterator[None]:
+    def weights(self, saved: SavedWeights | None = None) -> Iterator[None]:
         """Prepare for `run`, with saved weights or the present ones, and put everything back afterwards."""
         trainer = self._trainer
         with contextlib.ExitStack() as stack:
@@ -106,11 +156,11 @@ class Replay:
             stack.enter_context(internals.without_gradient_sync(trainer))
             if saved is not None:
                 with self._together("a snapshot could not be loaded"):
-                    self._weights.restore(for_a_replay(saved["modules"], self.present.saved(self._weights)))
+                    self._weights.restore(saved)
             stack.enter_context(torch.enable_grad())
             yield
 
-    def run(self, batch: KeptBatch, loss_scale: float = 1.0) -> Result:
+    def run(self, batch: KeptBatch, loss_scale: float = 1.0, on_gradients: Callable[[], None] = do_nothing) -> Result:
         """Run one batch, at its own step and from its own random state."""
         trainer = self._trainer
         model = self._trainer.lightning_module
@@ -119,6 +169,7 @@ class Replay:
         self._random_state.restore(batch.random_state)
         index = [batch.index] if is_param_in_hook_signature(model.training_step, "batch_idx", min_args=2) else []
         self._norms = []
+        self._on_gradients = on_gradients
         measuring = Patch(
             trainer.precision_plugin,
             pre_backward=lambda loss, module: loss * loss_scale,
@@ -135,8 +186,10 @@ class Replay:
     def _backward(self, loss: Tensor) -> None:
         self._trainer.strategy.backward(loss, self._trainer.optimizers[0])
         self._norms.append(health.norm(health.gradients_of(*self._trainer.optimizers)))
+        self._on_gradients()
 
     def _measure_instead_of_a_step(self, optimizer: Optimizer, closure: Callable[[], Any], **_: Any) -> Any:
         result = closure()
         self._norms.append(health.norm(health.gradients_of(optimizer)))
+        self._on_gradients()
         return result

@@ -1,10 +1,15 @@
 """`Rewinder`: takes the snapshots, decides when to go back to one, and carries that out."""
 
+from typing import Any
+
 from lightning.pytorch import Trainer
 
+from lightning_lr.control import damage
 from lightning_lr.control.adjustments.recovery import Recovery
-from lightning_lr.control.divergence import DivergenceDetector, Rise, is_far_above
+from lightning_lr.control.divergence import DivergenceDetector, Rise
 from lightning_lr.control.history import sentence, where
+from lightning_lr.optim import snapshot
+from lightning_lr.trainer.adapters import ranks
 from lightning_lr.trainer.fit.fit import Fit
 from lightning_lr.trainer.recovery import bad_steps
 from lightning_lr.trainer.recovery.evidence import Evidence
@@ -12,12 +17,11 @@ from lightning_lr.trainer.recovery.inspector import Damage, Inspector
 from lightning_lr.trainer.recovery.options import RecoveryOptions
 from lightning_lr.trainer.recovery.snapshots import SavedStep, Snapshots
 from lightning_lr.trainer.recovery.step_guard import Step, StepGuard
-from lightning_lr.trainer.reporter import announce, say, say_once, warn
-from lightning_lr.trainer.state import layout
+from lightning_lr.trainer.reporter import announce, say, warn
+from lightning_lr.trainer.state import layout, training_state
 from lightning_lr.trainer.state.weights import MODEL
 
-_HOPELESS = 100  # Times the first loss, and the snapshot's. A run whose loss is that high is not learning.
-_THE_SWITCH = "If your loss rises by design, as in Q-learning, pass DivergenceRecovery(rewind_on_loss=False)."
+SNAPSHOT_KEY = "lightning_lr_snapshot"
 
 
 class Rewinder:
@@ -41,6 +45,7 @@ class Rewinder:
         self._controller = fit.rules_on_rate[0].controller
         self._snapshots = Snapshots(options.snapshot_every, self._controller.plan.run.total_steps)
         self._restores_seen = fit.best_weights.restores
+        self.leaps_in_a_row = 0
 
     @property
     def counts(self) -> Recovery:
@@ -72,20 +77,56 @@ class Rewinder:
         is_troubled = detector.skips_in_a_row or (self._judges_by_loss and detector.has_risen())
         if self._snapshots and (is_troubled or not self._snapshots.is_due(self._step)):
             return
-        self._snapshots.make_room()
+        if self._snapshots and not self._guard.weights.are_finite(on_all_ranks=True):
+            return
+        self._snapshots.make_room(self._step, lambda saved: detector.is_a_rise(detector.level, saved.level))
         saved = SavedStep(
             self._step,
+            self._trainer.global_step,
             self._fit.training_state.take(self._guard.buffers.constants()),
             batches=[each.on_host() for each in self._inspector.recent],
             best_loss=detector.best,
             highest_norms={number: each.highest_level for number, each in detector.norms.items()},
             during_a_rise=self._judges_by_loss and detector.has_risen(1 / 3),
+            losses=[],
         )
+        self._snapshots.add(saved)
+
+    def accept_edit(self, step: Step) -> None:
+        """Make what the user's code has done to the model the new baseline, unless it has wrecked it."""
+        trainer = self._trainer
+        total, count = ranks.sums(trainer, [sum(map(float, step.losses)), len(step.losses)])
+        loss = total / count * trainer.accumulate_grad_batches if count else 0.0
+        first = self._detector.first_loss
+        is_wrecked = count and damage.is_wrecked_by_an_edit(loss, first, step.edit == "grown")
+        if not is_wrecked and self._guard.weights.are_finite(on_all_ranks=True):
+            self._snapshots.clear()
+            self._detector.forget()
+            self.take_snapshot_if_due()
+
+    def save(self, checkpoint: dict[str, Any]) -> None:
+        """Add a snapshot to a checkpoint whose own weights are in doubt. It asks no other rank."""
+        trainer = self._trainer
+        detector = self._detector
+        if not self._snapshots or snapshot.differs_by_rank(trainer.lightning_module, trainer.optimizers):
+            return
+        latest = max([*detector.window[-3:], *self._guard.unread_losses()], default=None)
+        is_rising = detector.is_a_rise(latest, detector.first_loss if detector.best is None else detector.best)
+        if is_rising or detector.skips_in_a_row or self.leaps_in_a_row or self._guard.has_moved_abruptly():
+            saved = self._snapshots.candidates(self._step)[0]
+            state = training_state.for_checkpoint(saved.state, trainer)
+            checkpoint[SNAPSHOT_KEY] = saved._replace(state=state, batches=[], losses=list(saved.losses))._asdict()
+
+    def take_up(self, loaded: dict[str, Any]) -> None:
+        saved = SavedStep(**loaded)
+        self._fit.training_state.adopt(saved.state)
         self._snapshots.add(saved)
 
     def keep_what_the_first_batch_built(self, step: Step) -> None:
         """Take the first snapshot again if the first batch has built a mask or the like. That may happen only once."""
         first = self._snapshots.candidates(self._step)[-1]
+        if first.step < self._step - 1 and first.losses:  # It comes from the checkpoint.
+            return
         layout_then = first.state["modules"][MODEL]["layout"]
         if step.spoiled_buffers or layout.has_built_something(layout_then, self._trainer.lightning_module):
             self._guard.mend_buffers()
@@ -94,9 +135,16 @@ class Rewinder:
 
     # When to go back. Each of these is a collective call, unless it says otherwise.
 
-    def after_update(self) -> None:
+    def after_update(self, step: Step) -> None:
         detector = self._detector
+        if not self._snapshots:
+            return
         self._snapshots.lend_batch(self._inspector.recent[-1])
+        if detector.window and self._step > self._snapshots.newest.step + 1:  # A loss is read one step late.
+            self._snapshots.count_loss(detector.window[-1])
+        self.leaps_in_a_row = self.leaps_in_a_row + 1 if step.has_leapt else 0
+        if self.leaps_in_a_row == 3 and self._judges_by_loss and self.rewind_if_damaged():
+            return
         if self._judges_by_loss and detector.suspects_loss and not self.rewind_if_damaged():
             if self._judges_by_loss and detector.highest_cleared is None:
                 say(
@@ -105,24 +153,25 @@ class Rewinder:
                 )
             detector.clear()
 
-    def rewind_if_damaged(self) -> bool:
+    def rewind_if_damaged(self, *, by_loss: bool = True) -> bool:
         """Rewind if a replay shows that the weights have got worse, unless that is no cure. Say whether it did."""
         detector = self._detector
-        first_loss = detector.first_loss if self._judges_by_loss else None
+        first_loss = detector.first_loss if by_loss and self._judges_by_loss else None
         candidates = self._snapshots.candidates(self._step)
-        damage = self._inspector.find_damage(candidates, first_loss, leapt=detector.skips_in_a_row > 0)
-        if damage is None:
+        found = self._inspector.find_damage(
+            candidates, first_loss, leapt=detector.skips_in_a_row + self.leaps_in_a_row > 2
+        )
+        if found is None:
             return False
-        losses = damage.losses
+        losses = found.losses
         if losses.is_broken:
-            self._rewind(damage.saved, "the weights gave results that were no longer finite", damage.evidence)
+            self._rewind(found.saved, "the weights gave results that were no longer finite", found.evidence)
             return True
-        if self._gives_up_on(damage):
+        if self._gives_up_on(found):
             detector.trusts_loss = False
             return False
         reason = f"the loss had blown up to {losses.present:.4g}, from {losses.saved:.4g} on the same batches"
-        self._rewind(damage.saved, reason, damage.evidence)
-        say_once(self._trainer, _THE_SWITCH)
+        self._rewind(found.saved, reason, found.evidence)
         return True
 
     def rewind_spoiled_weights(self, *, on_all_ranks: bool) -> None:
@@ -135,14 +184,14 @@ class Rewinder:
         if self._snapshots and not self._guard.weights.are_finite(on_all_ranks=False):
             self._restore(self._snapshots.candidates(self._step)[0])
 
-    def _gives_up_on(self, damage: Damage) -> bool:
+    def _gives_up_on(self, found: Damage) -> bool:
         """Say whether the loss is to be judged no longer: rewinds have not cured its rise, or are used up."""
         detector = self._detector
-        loss = damage.losses.present
-        took = self._step - max(damage.saved.step, detector.rises[-1].step if detector.rises else 0)
+        loss = found.losses.present
+        took = self._step - max(found.saved.step, detector.rises[-1].step if detector.rises else 0)
         rate = sum(sum(rule.last_used) for rule in self._fit.rules_on_rate)
         comes_back = detector.comes_back_alike(Rise(self._step, took, loss, rate))
-        if is_far_above(loss, max(damage.losses.saved, detector.first_loss or 0), _HOPELESS):
+        if damage.is_hopeless(found.losses, detector.first_loss or 0):
             return False
         if comes_back:
             self._give_the_cuts_back(len(detector.rises) - 1)
@@ -164,6 +213,7 @@ class Rewinder:
         self._fit.training_state.restore(saved.state)
         self._detector.rewind(saved.best_loss, saved.highest_norms)
         self._guard.after_rewind()
+        self.leaps_in_a_row = 0
 
     def _rewind(self, saved: SavedStep, reason: str, evidence: Evidence) -> None:
         """Go back to a snapshot at a lower rate. If `max_rewinds` is used up, go back all the same, and raise."""

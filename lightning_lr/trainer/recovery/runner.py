@@ -5,17 +5,18 @@ from typing import Any
 from lightning.pytorch import Trainer
 from torch.optim import Optimizer
 
-from lightning_lr.control.divergence import DivergenceDetector
+from lightning_lr.control.divergence import DivergenceDetector, is_far_above
 from lightning_lr.optim import snapshot
 from lightning_lr.trainer.adapters import listening, ranks
 from lightning_lr.trainer.fit.active_rule import ActiveRule
 from lightning_lr.trainer.fit.fit import Fit
 from lightning_lr.trainer.recovery import bad_steps, skips
+from lightning_lr.trainer.recovery.evidence import Evidence
 from lightning_lr.trainer.recovery.inspector import Inspector
 from lightning_lr.trainer.recovery.options import RecoveryOptions
 from lightning_lr.trainer.recovery.rewinder import Rewinder
 from lightning_lr.trainer.recovery.step_guard import Fate, Step, StepGuard
-from lightning_lr.trainer.reporter import say
+from lightning_lr.trainer.reporter import say, warn
 
 _EXPLAIN_A_RISE = ("group_joined", "plan_change", "peak_found", "swa")
 
@@ -23,34 +24,45 @@ _EXPLAIN_A_RISE = ("group_joined", "plan_change", "peak_found", "swa")
 class RecoveryRunner:
     """Passes the moments of each step to the guard and the rewinder. Create it before the first batch."""
 
-    def __init__(self, trainer: Trainer, fit: Fit, options: RecoveryOptions, detector: DivergenceDetector) -> None:
+    def __init__(
+        self, trainer: Trainer, fit: Fit, options: RecoveryOptions, detector: DivergenceDetector, snapshot_loaded: Any
+    ) -> None:
         self.fit = fit
         self._trainer = trainer
         self._options = options
         self._detector = detector
         self._rules = fit.rules_on_rate
         self._guard = StepGuard(trainer, detector, options.skip_outliers)
-        self._inspector = Inspector(trainer, fit.training_state, self._guard.buffers)
+        self._inspector = Inspector(trainer, fit.training_state, self._guard)
         self._rewinder = Rewinder(trainer, fit, options, detector, self._guard, self._inspector)
         self._events_seen = [rule.controller.event_count for rule in self._rules]
         self._coming_batch: tuple[Any, int] | None = None
         self._has_updated = False
+        self._longest_harmless_pause = 0  # In steps with no gradient.
+        self._is_guarding = False  # The module's own guard drops the present steps.
         if ranks.sums(trainer, [self._guard.weights.began_with_nan])[0]:
+            self._guard.close()
             raise ValueError("The weights hold NaN before the first step, so there is nothing to recover: load others.")
         fit.training_state.start()
+        if snapshot_loaded is not None and not snapshot.differs_by_rank(trainer.lightning_module, trainer.optimizers):
+            self._rewinder.take_up(snapshot_loaded)
         for rule in self._rules:
             rule.controller.count_skip(self._rewinder.counts.skipped)
         if any(rule.engine.change_of_plan for rule in self._rules):
             detector.forget()
             detector.rises = []
         self._patches = [
-            listening.to_steps(trainer, self._before_training_step, self._may_clip),
+            listening.to_steps(trainer, self._before_training_step, self._may_clip, self._guard.after_update),
             listening.to_checkpoints(trainer, self._before_checkpoint),
         ]
 
     def close(self) -> None:
         for patch in self._patches:
             patch.undo()
+        self._guard.close()
+
+    def save(self, checkpoint: dict[str, Any]) -> None:
+        self._rewinder.save(checkpoint)
 
     # The moments of a step, in their order.
 
@@ -85,15 +97,23 @@ class RecoveryRunner:
         if (step := self._guard.after_batch(outputs)) is None:
             return
         self.fit.after_batch()  # Our hook comes first, and what follows is about the next step.
-        match self._guard.settle(step, self._inspector.is_scale_at_fault):
+        fate = self._guard.settle(step, self._inspector.is_scale_at_fault)
+        if step.edit is not None and fate in (Fate.APPLIED, Fate.SKIPPED):
+            self._rewinder.accept_edit(step)
+        match fate:
             case Fate.APPLIED:
                 self._detector.skips_in_a_row = 0
+                self._is_guarding = False
                 self._inspector.note_applied()
-                self._rewinder.after_update()
+                self._rewinder.after_update(step)
             case Fate.SKIPPED:
                 self._after_skip(step)
+            case Fate.IDLE:
+                self._after_idle_step()
             case Fate.SPOILED:
                 self._rewinder.rewind_spoiled_weights(on_all_ranks=True)
+        if self._inspector.has_replayed():
+            self._guard.after_own_changes()
 
     def before_validation(self) -> None:
         self._check_now(on_all_ranks=True)
@@ -108,6 +128,24 @@ class RecoveryRunner:
         counts = self._rewinder.counts
         if counts.skipped or counts.rewinds:
             say(counts.summary())
+        self._warn_if_worse_than_at_first(counts.rewinds > 0)
+
+    def _warn_if_worse_than_at_first(self, was_rewound: bool) -> None:
+        level = self._detector.level
+        first = self._detector.very_first_loss
+        is_explained = self._detector.highest_cleared is not None or not self._inspector.can_replay
+        if (
+            level is None
+            or first is None
+            or (not was_rewound and (is_explained or self._options.rewind_on_loss is False))
+        ):
+            return
+        if is_far_above(level, first, 1.25 if was_rewound else 10):
+            warn(
+                self._trainer,
+                f"The run ends worse than it began: its loss is {level:.4g}, and was {first:.4g} at first. Unless it "
+                'rises by design, lower the peak, or pass peak="auto".',
+            )
 
     def after_error(self) -> None:
         """Mend what this rank can by itself, since a checkpoint may be saved next."""
@@ -138,12 +176,23 @@ class RecoveryRunner:
         count = self._rewinder.counts.skipped + 1
         skips.record(self.fit, count, step.skipped_since, found)
         bad_steps.write(self._trainer, self._options, "skip", count, self._inspector.batch_of(found), found)
-        if step.has_finite_gradient:
-            for rule in self.fit.rules:
-                rule.note_abandoned_loss()
         self._detector.skips_in_a_row += 1
         if not (self._detector.suspects_skips and self._rewinder.rewind_if_damaged()):
             skips.check_streak(self._trainer, self._detector.skips_in_a_row, found)
+
+    def _after_idle_step(self) -> None:
+        """Find out whether a row of steps without a gradient comes from a guard against values that are not finite."""
+        detector = self._detector
+        detector.skips_in_a_row += 1
+        in_a_row = detector.skips_in_a_row
+        if detector.suspects_skips and in_a_row > self._longest_harmless_pause:
+            if self._rewinder.rewind_if_damaged(by_loss=False):
+                return
+            self._is_guarding = self._inspector.saw_bad_results
+            if not self._is_guarding:
+                self._longest_harmless_pause = in_a_row
+        if self._is_guarding:
+            skips.check_streak(self._trainer, in_a_row, Evidence.at(self._trainer, self._inspector.recent[-1]))
 
 
 def _warms_up(rule: ActiveRule) -> bool:

@@ -1,5 +1,6 @@
-"""Holds the weight averages of callbacks: Lightning's own, and those that a callback names in `training_state`."""
+"""Holds the weight averages of callbacks: Lightning's own, those named in `training_state`, and any others."""
 
+from collections.abc import Container
 from typing import Any
 
 import torch
@@ -7,41 +8,34 @@ from lightning.pytorch import Callback, Trainer
 from torch import nn
 
 from lightning_lr.optim import snapshot
-from lightning_lr.optim.tensors import on_host, put_back, tensors_in
+from lightning_lr.optim.tensors import on_host, overwrite, put_back, tensors_in
 from lightning_lr.trainer.adapters import internals, other_callbacks
-from lightning_lr.trainer.reporter import warn
+from lightning_lr.trainer.state.mirrors import Mirrors, Place
 
 
 class Averages:
-    """Copies the declared attributes to the host. Those that are `modules` are left to the part of the weights."""
+    """Copies those attributes to the host. The ones that are `modules` are left to the part of the weights."""
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
+        self.mirrors = Mirrors(trainer)
 
     def check(self) -> None:
-        """Refuse a wrong declaration, and name each callback that seems to keep weights without declaring them."""
-        trainer = self._trainer
-        for callback in other_callbacks.callbacks_of(trainer):
-            names = other_callbacks.declared_state(callback)
+        """Refuse a wrong declaration."""
+        for callback in other_callbacks.callbacks_of(self._trainer):
+            if (names := other_callbacks.declared_state(callback)) is None:
+                continue
             title = type(callback).__name__
-            if names is None:
-                if suspects := _seem_to_hold_weights(callback, trainer.lightning_module):
-                    warn(
-                        trainer,
-                        f"The callback {title} seems to keep its own weights in {', '.join(suspects)}. They will not "
-                        f"go back in time with the model. Add `training_state = {suspects!r}` to its class, or "
-                        "`training_state = []` if that is what you want.",
-                    )
-            elif not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
+            if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
                 raise ValueError(f'{title}.training_state must list the names of attributes, as in ["average"].')
-            elif missing := [name for name in names if not hasattr(callback, name)]:
+            if missing := [name for name in names if not hasattr(callback, name)]:
                 raise ValueError(
                     f"{title}.training_state names {missing[0]!r}, which the callback does not have. Set it in "
                     "__init__, to None if it is made later."
                 )
 
-    def _declared(self) -> dict[str, tuple[Callback, str]]:
-        places: dict[str, tuple[Callback, str]] = {}
+    def _declared(self) -> dict[str, Place]:
+        places: dict[str, Place] = {}
         for callback in other_callbacks.callbacks_of(self._trainer):
             for name in other_callbacks.declared_state(callback) or ():
                 key = f"{type(callback).__name__}.{name}"
@@ -50,8 +44,23 @@ class Averages:
                 places[key] = callback, name
         return places
 
+    def _places(self) -> dict[str, Place]:
+        return self._declared() | self.mirrors.places()
+
+    def left_alone(self) -> set[str]:
+        """Return the keys of the mirrors that do not move with training, such as a copy of the best weights."""
+        self.mirrors.look()
+        return {key for key in self.mirrors.places() if not self.mirrors.is_moving(key)}
+
+    def start_late_ones(self, keys_then: Container[str]) -> None:
+        """Let the averages that have appeared since a saved state begin again, from the model's weights."""
+        model = self._trainer.lightning_module
+        for key, place in self.mirrors.places().items():
+            if key not in keys_then and self.mirrors.is_moving(key):
+                _fill_from(model, getattr(*place))
+
     def _values(self) -> dict[str, Any]:
-        return {key: getattr(*place) for key, place in self._declared().items()}
+        return {key: getattr(*place) for key, place in self._places().items()}
 
     def modules(self) -> dict[str, nn.Module]:
         return {key: value for key, value in self._values().items() if isinstance(value, nn.Module)}
@@ -62,7 +71,7 @@ class Averages:
     def restore(self, saved: dict[str, Any]) -> None:
         """Put them back. Call it after the model has gone back."""
         started = self.started()
-        for key, (callback, name) in self._declared().items():
+        for key, (callback, name) in self._places().items():
             live = getattr(callback, name)
             if key not in saved:
                 continue
@@ -84,17 +93,18 @@ class Averages:
                 _start_from(self._trainer.lightning_module, average)
 
 
-def _seem_to_hold_weights(callback: Callback, model: nn.Module) -> list[str]:
-    if type(callback).__module__.startswith(("lightning.", "pytorch_lightning.", "lightning_lr.")):
-        return []
-    own = {parameter for parameter in model.parameters() if not nn.parameter.is_lazy(parameter)}
-    shapes = {parameter.shape for parameter in own if parameter.requires_grad and parameter.numel() > 1}
-
-    def mirrors_the_model(value: object) -> bool:
-        tensors = value.parameters() if isinstance(value, nn.Module) else tensors_in(value)
-        return bool(shapes) and shapes <= {each.shape for each in tensors if each not in own}
-
-    return [name for name, value in vars(callback).items() if mirrors_the_model(value)]
+def _fill_from(model: nn.Module, mirror: Any) -> None:
+    if isinstance(mirror, nn.Module):
+        _start_from(model, mirror)
+        return
+    weights = dict(model.state_dict()) if isinstance(mirror, dict) else {}
+    trained = [each for each in model.parameters() if each.requires_grad]
+    by_name = [(mirror[name], weights[name]) for name in weights.keys() & mirror.keys()] if weights else []
+    in_order = zip(
+        tensors_in(mirror), trained if len(tensors_in(mirror)) == len(trained) else model.parameters(), strict=False
+    )
+    for average, weight in by_name or in_order:
+        overwrite(average, on_host(weight))
 
 
 @torch.no_grad()

@@ -50,6 +50,13 @@ class Buffers:
     def _live(self) -> list[Tensor | None]:
         return [each for _, buffers in self._owners for each in buffers.values()]
 
+    def stamps(self) -> list[int]:
+        """Return numbers that change when a buffer is added, replaced, or written to by anything that torch counts."""
+        return [
+            id(each) + (0 if each is None or is_lazy(each) or each.is_inference() else each._version)
+            for each in self._live()
+        ]
+
     def constants(self) -> dict[Tensor, Tensor]:
         """Find out which large buffers stay the same, and return their values on the host. It waits for the device."""
         self._constants.review(_ordinary(self._live()))

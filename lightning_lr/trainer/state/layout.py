@@ -45,9 +45,14 @@ def take(model: nn.Module) -> dict[str, dict[str, Any]]:
     for name, module in model.named_modules():
         taken[name] = {"shapes": shapes_in(buffers_of(module)), "scalars": scalars_in(vars(module))}
         taken[name]["lazy"] = any(map(is_lazy, buffers_of(module).values()))
+        taken[name]["parameters"] = _parameter_names(module)
         if has_extra_state(module):
             taken[name]["extra"] = on_host(module.get_extra_state())
     return taken
+
+
+def _parameter_names(module: nn.Module) -> list[str]:
+    return [name for name, _ in module.named_parameters(recurse=False)]
 
 
 def restore_buffers(saved: dict[str, dict[str, Any]], model: nn.Module, values: dict[str, dict[str, Any]]) -> None:
@@ -56,6 +61,8 @@ def restore_buffers(saved: dict[str, dict[str, Any]], model: nn.Module, values: 
         buffers = buffers_of(module)
         entry = saved.get(prefix)
         if entry is None or entry["lazy"] or entry["shapes"] == shapes_in(buffers):
+            continue
+        if entry.get("parameters", names := _parameter_names(module)) != names:  # Its hooks need the new buffers.
             continue
         vars(module).update(entry["scalars"])
         for name in buffers.keys() - entry["shapes"].keys():

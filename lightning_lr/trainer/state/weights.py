@@ -2,7 +2,7 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -160,6 +160,21 @@ def for_a_replay(saved: SavedWeights, present: SavedWeights) -> SavedWeights:
         is_counter = name in buffers and "value" in live and live["value"].numel() == 1
         tensors[name] = live if is_counter else entry | {"states": live["states"]}
     return {MODEL: saved[MODEL] | {"tensors": tensors}}
+
+
+def part_of_the_way(saved: SavedWeights, present: SavedWeights, names: Iterable[str], share: float) -> SavedWeights:
+    """Return the present model, but with some weights at that share of the way from their saved values."""
+    tensors = dict(present[MODEL]["tensors"])
+    for name, (then, now) in values_of(saved, present, names).items():
+        tensors[name] = tensors[name] | {"value": then.lerp(now, share) if share else then}
+    return {MODEL: present[MODEL] | {"tensors": tensors}}
+
+
+def values_of(saved: SavedWeights, present: SavedWeights, names: Iterable[str]) -> dict[str, tuple[Tensor, Tensor]]:
+    """Return the saved and the present value of each of those weights that has both, in one shape."""
+    pairs = {name: [each[MODEL]["tensors"].get(name, {}).get("value") for each in (saved, present)] for name in names}
+    whole = {name: (then, now) for name, (then, now) in pairs.items() if then is not None and now is not None}
+    return {name: (then, now) for name, (then, now) in whole.items() if then.shape == now.shape}
 
 
 def _may_be_frozen(tensor: Tensor) -> bool:

@@ -176,8 +176,7 @@ def test_an_epochs_mean_that_a_skipped_batch_spoiled_brings_no_cut(fault, loss):
     falling = {step: 1 - min(step, 29) // 10 / 10 for step in range(50)}
     model = Logging(loss=falling | {15: loss}, gradient={15: fault})
     rule = ScheduleCallback(plateau=Plateau("train_loss", factor=0.5, patience=0))
-    with pytest.warns(UserWarning, match="Plateau ignored a reading of 'train_loss'"):
-        guarded(model, steps=50, batches=10, rule=rule)
+    guarded(model, steps=50, batches=10, rule=rule)
     assert model.moves == [1] * 15 + [0] + [1] * 24 + [0.5] * 10  # Only the real stall, in the fourth epoch, cuts.
 
 

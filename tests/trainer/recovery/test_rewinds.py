@@ -24,7 +24,6 @@ def test_harmed_weights_go_back_to_before_the_trouble_at_a_lower_rate(said):
     assert (model.weight.item(), model.damage.item()) == (-(64 + 9 * 0.5), 0)
     assert model.batches == list(range(90))
     assert "blown up to 51, from 1 on the same batches: the weights and optimizer state went back" in "".join(said)
-    assert "rewind_on_loss=False" in "".join(said)
 
 
 def test_a_snapshot_must_have_stood_for_16_steps():

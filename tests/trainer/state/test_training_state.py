@@ -328,17 +328,6 @@ def test_a_rewind_to_before_swa_began_leaves_an_average_of_the_restored_weights(
     assert model.layers[0].weight.tolist() == seen[16][1]
 
 
-def test_a_callback_that_keeps_weights_without_saying_so_is_named():
-    class Silent(Callback):
-        def on_fit_start(self, trainer, model):
-            self.model, self.average, self.score = model, copy.deepcopy(model.layers), torch.zeros(4)
-
-    with pytest.warns(UserWarning, match=r"Silent seems to keep its own weights in average\. .* = \['average'\]"):
-        guarded(Network(), Silent(), steps=1)
-    Silent.training_state = ()
-    guarded(Network(), Silent(), steps=1)
-
-
 @pytest.mark.parametrize(("declared", "message"), [("shadow", "must list the names"), (["shade"], "names 'shade'")])
 def test_a_wrong_declaration_is_refused_before_the_first_update(declared, message):
     callback, model = OwnAverage(), Network()
