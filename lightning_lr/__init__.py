@@ -8,6 +8,8 @@ from lightning_lr.control.auto_peak import AutoPeak
 from lightning_lr.control.budget import Budget
 from lightning_lr.control.cooldown import Cooldown
 from lightning_lr.control.plateau import Plateau
+from lightning_lr.optim.combined import CombinedOptimizer
+from lightning_lr.optim.muon import muon_split
 from lightning_lr.optim.param_groups import param_groups
 from lightning_lr.optim.scheduler import ScheduledLR
 from lightning_lr.schedules.base import Schedule
@@ -38,6 +40,7 @@ __all__ = [
     "AutoPeak",
     "Budget",
     "Chain",
+    "CombinedOptimizer",
     "Constant",
     "Cooldown",
     "Cosine",
@@ -65,6 +68,7 @@ __all__ = [
     "Step",
     "find_peak",
     "in_trial",
+    "muon_split",
     "param_groups",
     "preview",
     "with_schedule",

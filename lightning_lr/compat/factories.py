@@ -61,13 +61,13 @@ def translate(factory: replay.Factory) -> Translation:
             return replace(translation, epoch_argument="given")
         return translation
     if isinstance(scheduler, ReduceLROnPlateau):
-        return Translation(Constant(), _plateau_of(scheduler, names_mode="mode" in keywords))
+        return Translation(Constant(), plateau_of(scheduler, names_mode="mode" in keywords))
     if not isinstance(scheduler, DropIn):
         replay.check_scheduler(described, scheduler, probe)
     return Translation(replay._Scheduler(described), interval=replay.own_interval(scheduler))
 
 
-def _plateau_of(scheduler: ReduceLROnPlateau, *, names_mode: bool) -> Plateau:
+def plateau_of(scheduler: ReduceLROnPlateau, *, names_mode: bool) -> Plateau:
     if any(getattr(type(scheduler), name) is not getattr(ReduceLROnPlateau, name) for name in ("step", "_reduce_lr")):
         raise replay.refusal(type(scheduler), "it reads a metric in its own way, so use plateau=Plateau(...) instead")
     names = ("factor", "patience", "threshold", "threshold_mode", "cooldown", "eps")

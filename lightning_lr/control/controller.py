@@ -100,12 +100,14 @@ class Controller:
 
     def ignores_readings(self, progress: Progress | None = None) -> bool:
         """Say whether a reading would not count: in a cooldown, after the last stall, or until the warmup has ended."""
+        return self.cooling is not None or self._state.readings.exhausted or self.is_warming_up(progress)
+
+    def is_warming_up(self, progress: Progress | None = None) -> bool:
+        """Say whether no update has followed the warmup yet."""
         progress = progress or self.progress
         tick = progress.tick(self.baseline.interval)
         warmup = self.baseline.curve.warmup
-        if self.cooling is not None or self._state.readings.exhausted or tick < warmup:
-            return True
-        return 0 < warmup == tick and (self.baseline.interval != "epoch" or progress.between_epochs)
+        return tick < warmup or (0 < warmup == tick and (self.baseline.interval != "epoch" or progress.between_epochs))
 
     def saved(self, progress: Progress) -> SavedRule:
         """Return a copy of the rule at a progress, which may be one batch ahead of the controller's own."""

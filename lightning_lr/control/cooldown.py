@@ -20,8 +20,9 @@ class Cooldown(Value):
     Args:
         length: How long the fall takes. Under a budget, in its unit or percent. For a deadline, a share of
             max_time, or a time such as "10min".
-        when: What starts it: a "request" by call or file, a "resume" from a checkpoint, a "plateau", or the
-            "deadline" that max_time sets.
+        when: What starts it: a "request" by call or file, a "resume" from a checkpoint, a "plateau", the
+            "deadline" that max_time sets, or an "early_stop" by `EarlyStopping`. For that last one, a percentage is
+            a share of the steps so far, and the cooldown ends with the Trainer's limit if that comes first.
         shape: "1-sqrt", "linear", "cosine" or "exponential".
         end_factor: Where it ends, as a share of the value that it started from.
         stop: Whether the Trainer stops at the end. Otherwise the end value is held.
@@ -73,7 +74,7 @@ class Cooldown(Value):
         """
         size, unit = parse(self.length)
         length = f"{size}ep" if unit == "" and run.interval == "epoch" else self.length
-        whole = step if run.total_steps is None else run.total_steps
+        whole = step if run.total_steps is None or self.when == "early_stop" else run.total_steps
         return int(max(Span(Run(epoch_sizes=run.epoch_sizes), whole, None, start=step).ticks(length), 1))
 
     def _from(self, values: dict[Place, float], step: float, length: float, second: float | None = None) -> Cooling:
@@ -83,8 +84,11 @@ class Cooldown(Value):
         """
         return Cooling(int(step), length, self.shape, self.end_factor, self.stop, values, second)
 
-    def _amount(self, run: Run) -> float:
-        """Return the length in the unit of the run's budget."""
+    def _amount(self, run: Run, consumed: float) -> float:
+        """Return the length in the unit of the run's budget, for a start after that much of it."""
+        size, unit = parse(self.length)
+        if unit == "%" and self.when == "early_stop":
+            return float(size) * consumed / 100
         return Span.of(run).ticks(self.length)
 
     def _seconds(self, max_time: float) -> float:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_lr.control.plan import Group, Place
+from lightning_lr.optim.combined import PART
 from lightning_lr.optim.slots import Slot
 from lightning_lr.schedules import checks
 
@@ -241,11 +242,17 @@ class Binding:
 
 
 def _matches(wanted: int | str, index: int, group: dict[str, Any]) -> bool:
-    return wanted in (index, str(index)) or (isinstance(wanted, str) and wanted == group.get("name"))
+    return wanted in (index, str(index)) or (isinstance(wanted, str) and wanted in (group.get("name"), group.get(PART)))
 
 
 def group_labels(optimizer: Optimizer) -> list[str]:
-    """Return each group's name, or its index if it has none. Equal names get the index added."""
-    labels = [str(group.get("name", index)) for index, group in enumerate(optimizer.param_groups)]
+    """Return each group's name, or its index if it has none. Equal names get the index added.
+
+    The name of a `CombinedOptimizer`'s part comes first, and stands alone for a group that has no name.
+    """
+    labels = [
+        "/".join(str(group[key]) for key in (PART, "name") if key in group) or str(index)
+        for index, group in enumerate(optimizer.param_groups)
+    ]
     counts = Counter(labels)
     return [label if counts[label] == 1 else f"{label}-{index}" for index, label in enumerate(labels)]

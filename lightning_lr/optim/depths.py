@@ -48,13 +48,32 @@ def _outside_depth(name: str, blocks: list[str], passed: int) -> int:
     return passed
 
 
-def _found_blocks(model: nn.Module) -> list[str]:
+def block_names(model: nn.Module, blocks: Blocks | None) -> list[str]:
+    """Return the names of the given blocks, or else of those in every stack."""
+    return (
+        [name for stack in _stacks_in(model).values() for name in stack]
+        if blocks is None
+        else _named_blocks(model, blocks)
+    )
+
+
+def is_named_as_an_end(name: str) -> bool:
+    """Say whether a parameter's name is that of a head or an embedding."""
+    return any(_HEAD.search(part) or _EMBEDDING.search(part) for part in name.lower().split("."))
+
+
+def _stacks_in(model: nn.Module) -> dict[str, list[str]]:
     stacks: dict[str, list[str]] = {}
     for name, module in model.named_modules():
         prefix = f"{name}." if name else ""
         outermost = not any(name.startswith(f"{stack}.") or not stack for stack in stacks)
         if outermost and _is_stack(module):
             stacks[name] = [prefix + child for child, _ in module.named_children()]
+    return stacks
+
+
+def _found_blocks(model: nn.Module) -> list[str]:
+    stacks = _stacks_in(model)
     if len(stacks) != 1:
         found = f"several stacks of blocks ({', '.join(stacks)})" if stacks else "no stack of like blocks"
         raise ValueError(

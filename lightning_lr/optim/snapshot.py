@@ -85,7 +85,9 @@ def restore(snapshot: Snapshot, module: nn.Module, optimizers: Sequence[Optimize
         for number, optimizer in enumerate(holders):
             live = optimizer.state.pop(tensor, None)
             if number in (states := entry["states"]):
-                steps_on_device = any(optimizer.defaults.get(key) for key in ("fused", "capturable"))
+                steps_on_device = any(
+                    each.get(key) for each in optimizer.param_groups for key in ("fused", "capturable")
+                )
                 placed = functools.partial(_placed, parameter=tensor, steps_on_device=steps_on_device)
                 optimizer.state[tensor] = paired(states[number], live, placed)
 

@@ -16,6 +16,6 @@ PiecewiseShape: TypeAlias = Literal["linear", "cosine", "constant"] | AnySpellin
 WarmupMethod: TypeAlias = Literal["linear", "constant"] | AnySpelling
 Mode: TypeAlias = Literal["min", "max"] | AnySpelling
 ThresholdMode: TypeAlias = Literal["rel", "abs"] | AnySpelling
-When: TypeAlias = Literal["request", "resume", "plateau", "deadline"] | AnySpelling
+When: TypeAlias = Literal["request", "resume", "plateau", "deadline", "early_stop"] | AnySpelling
 Interval: TypeAlias = Literal["step", "epoch"] | AnySpelling
 OnChange: TypeAlias = Literal["follow", "smooth", "keep", "restart"] | AnySpelling

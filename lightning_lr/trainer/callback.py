@@ -14,7 +14,7 @@ from lightning_lr.control.history import Event
 from lightning_lr.schedules import checks
 from lightning_lr.schedules.value import PICKLED, KeepsCode
 from lightning_lr.trainer import checkpoint
-from lightning_lr.trainer.adapters import other_callbacks
+from lightning_lr.trainer.adapters import internals, other_callbacks
 from lightning_lr.trainer.fit import hyperparameters
 from lightning_lr.trainer.fit.coordinator import Coordinator
 from lightning_lr.trainer.options import Origin, RuleOptions, RuleSpec, specs_in
@@ -105,6 +105,18 @@ class ScheduleCallback(KeepsCode, RuleOptions, EitherCallback):
         other_callbacks.place(trainer, self)
         hyperparameters.hide_urls(trainer, self._rule)
 
+    def _join(self, trainer: Trainer) -> None:
+        """Join a fit in `on_fit_start`, on behalf of another callback."""
+        self._install(trainer, "companion")
+        if loaded := internals.loaded_checkpoint(trainer):
+            Coordinator.of(trainer).load_checkpoint(loaded)
+        self.on_fit_start(trainer, trainer.lightning_module)
+
+    @property
+    def _comes_late(self) -> bool:
+        """Whether it is made anew in each fit, after Lightning has looked for the owners of the saved states."""
+        return self._spec.origin in ("helper", "companion")
+
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Takes its place among the callbacks."""
@@ -112,8 +124,8 @@ class ScheduleCallback(KeepsCode, RuleOptions, EitherCallback):
         if stage != "fit":
             return
         self._coordinator = Coordinator.of(trainer)
-        if self._spec.origin == "helper":
-            other_callbacks.remove(trainer, self)  # `configure_optimizers` is about to make its successor.
+        if self._comes_late:
+            other_callbacks.remove(trainer, self)  # Its successor is about to be made.
         else:
             other_callbacks.place(trainer, self)
             if self._searches_in(trainer):
@@ -153,13 +165,20 @@ class ScheduleCallback(KeepsCode, RuleOptions, EitherCallback):
 
     @override
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
-        if (fit := self._coordinator.fit) is not None:
-            fit.before_update()
+        if (fit := self._coordinator.fit) is not None and fit.rules[0].claim.callback is self:
+            fit.before_update(optimizer)
+        elif fit is not None:
+            fit.undo_other_writes()
 
     @override
     def on_train_batch_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
         if (fit := self._coordinator.fit) is not None:
             fit.after_batch()
+
+    @override
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if (fit := self._coordinator.fit) is not None:
+            fit.schedule_free.eval()
 
     @override
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -196,7 +215,7 @@ class ScheduleCallback(KeepsCode, RuleOptions, EitherCallback):
 
     @override
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        self._coordinator.complete_checkpoint(trainer, self, checkpoint, self._spec.origin == "helper")
+        self._coordinator.complete_checkpoint(trainer, self, checkpoint, self._comes_late)
 
     @override
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:

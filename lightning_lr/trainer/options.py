@@ -20,7 +20,7 @@ from lightning_lr.schedules.lengths import Length
 from lightning_lr.schedules.value import shown
 from lightning_lr.trainer.rule import Rule, SchedulerFactory
 
-Origin = Literal["callback", "mixin", "helper", "flags"]
+Origin = Literal["callback", "mixin", "helper", "flags", "companion"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,7 +62,8 @@ class RuleOptions:
     """Sets the learning rate, or another hyperparameter, for every update of a run. One callback is one rule.
 
     Args:
-        schedule: The curve, or a function that builds any scheduler from an optimizer. By default constant.
+        schedule: The curve, or a function that builds any scheduler from an optimizer. By default the module's
+            own scheduler, or else constant.
         plateau: Reduces the value when a metric stops improving.
         cooldown: Ends the run with a fall from the value in use.
         interval: "step", or "epoch" to hold the value through each epoch. By default "step", unless the
@@ -78,7 +79,8 @@ class RuleOptions:
         log: Whether the value goes to the loggers, the progress bar and callback_metrics.
         peak: The peak of the highest group, in place of the optimizer's own. The others keep their ratio to it.
             With "auto" or an `AutoPeak`, the fit searches for it before it trains.
-        replace_scheduler: Drop the scheduler that the module returns for the optimizer, instead of refusing it.
+        replace_scheduler: Drop the scheduler that the module returns for the optimizer.
+            Without it, that is kept if no schedule is given, and refused otherwise.
         budget: The run's length in samples, tokens or time, such as "10B tokens". The schedule then follows that.
         scale_file: A file or URL. A number that is written there during the run multiplies the value.
 

@@ -54,6 +54,8 @@ class Rule:
     expects_change: bool  # `on_change` was given.
     states_interval: bool  # The user or the scheduler has said what plain numbers count.
     epoch_argument: EpochArgument
+    is_kept: bool = False  # It follows the module's own scheduler, and takes that as it is.
+    plateau_timing: tuple[str, int] | None = None  # The interval and the frequency of the module's plateau scheduler.
 
     def __post_init__(self) -> None:
         budget = self.budget

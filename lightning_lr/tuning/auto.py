@@ -20,6 +20,7 @@ from lightning_lr.trainer.reporter import say, warn
 from lightning_lr.trainer.state.parts import Moment
 from lightning_lr.tuning import support
 from lightning_lr.tuning.first_step import FirstStep, FirstStepWatch
+from lightning_lr.tuning.run_info import NoSearchNeeded
 from lightning_lr.tuning.searching import search_peak
 
 SearchAgain = Callable[[list[Callback]], PeakChoice]
@@ -61,8 +62,10 @@ def _search_if_fresh(trainer: Trainer, before_early_read: Moment | None) -> Sear
         say("fast_dev_run makes no peak search, and uses the optimizer's own rate.")
     elif wanted:
         support.check(trainer, 'peak="auto"')
-        with contextlib.suppress(NoStepError):
+        try:
             return _search(trainer, wanted.pop() or AutoPeak(), before_early_read)
+        except (NoStepError, NoSearchNeeded) as reason:
+            say(str(reason))
     return None
 
 

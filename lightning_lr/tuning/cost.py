@@ -1,5 +1,6 @@
 """Converts the cost that a user allows into steps."""
 
+import dataclasses
 import math
 
 from lightning_lr.control.auto_peak import share_of
@@ -18,13 +19,13 @@ _SHARE_FOR_STEPS = 0.6  # Of the time. The rest is for starting the trials.
 
 
 def limits_for(cost: Length, run: RunInfo, seconds: float | None) -> Limits:
-    """Return what a search may spend in those seconds. If the run stops early, its limit says little of its length."""
-    stops_early = run.stops_early
+    """Return what a search may spend in those seconds. It goes by the run's likely length, and not by its limit."""
+    run = dataclasses.replace(run, steps=run.likely_steps or run.steps)
     longest = run.steps or math.inf
     if cost != "auto":
         allowed = _in_steps(cost, run)
-    elif run.steps is None or stops_early:
-        allowed = min(_AUTO_STEPS, run.steps or _AUTO_STEPS)
+    elif run.steps is None:
+        allowed = _AUTO_STEPS
     else:
         longest = min(longest, max(_LONGEST_TRIAL, _LONGEST_SHARE * run.steps))
         allowed = math.floor(min(max(_AUTO_STEPS, _LEAST_SHARE * run.steps), run.steps))
@@ -32,14 +33,10 @@ def limits_for(cost: Length, run: RunInfo, seconds: float | None) -> Limits:
     if seconds is not None and run.seconds_per_step:
         allowed = min(allowed, math.floor(_SHARE_FOR_STEPS * seconds / run.seconds_per_step) + run.cost)
     run_steps = run.steps or round(allowed / _LEAST_SHARE)
-    passes = run.steps / run.steps_per_epoch if run.steps and run.steps_per_epoch and not stops_early else 0
+    passes = run.steps / run.steps_per_epoch if run.steps and run.steps_per_epoch and not run.likely_steps else 0
     val_batches = tuple(run.val_batches)
     longest = int(min(longest, run_steps))
     return Limits(allowed - run.cost, run_steps, longest, run.steps_per_batch, val_batches, passes, run.validations)
-
-
-def depends_on_the_length(cost: Length) -> bool:
-    return cost == "auto" or share_of(cost) is not None
 
 
 def _in_steps(cost: Length, run: RunInfo) -> int:

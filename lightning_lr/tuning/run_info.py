@@ -9,20 +9,24 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import EarlyStopping
+from torch.nn.parameter import is_lazy
 
 from lightning_lr.control import describe
 from lightning_lr.control.plateau import Plateau
+from lightning_lr.optim import kinds
 from lightning_lr.optim.snapshot import parameters_of
 from lightning_lr.trainer.adapters import other_callbacks, ranks
 from lightning_lr.trainer.adapters.other_callbacks import validates
 from lightning_lr.trainer.fit.active_rule import ActiveRule
 from lightning_lr.trainer.fit.coordinator import Coordinator
 from lightning_lr.trainer.fit.fit import Fit
+from lightning_lr.trainer.fit.run_length import likely_steps
 from lightning_lr.trainer.options import specs_in
 from lightning_lr.trainer.rehearsal.rehearsal import NoStepError, Rehearsal
 from lightning_lr.trainer.rehearsal.stand_ins import Done, Driver
 from lightning_lr.trainer.rule import searched_among
 
+_UNKNOWN_LENGTH = 4000  # Steps, of a run that stops early and reads a stream.
 _UPDATES_TO_MEASURE = 3  # For what a step takes of a budget. The first is slow, and does not count.
 
 
@@ -42,10 +46,11 @@ class RunInfo:
     callbacks: list[Callback]  # Those of the Trainer, and those that the module adds.
     validations: float  # In the whole run.
     seconds_per_step: float | None  # It is measured only under `max_time`.
+    likely_steps: int | None = None  # Set if `EarlyStopping` is likely to end the run before its limit.
 
-    @property
-    def stops_early(self) -> bool:
-        return any(other_callbacks.is_a(each, EarlyStopping) for each in self.callbacks)
+
+class NoSearchNeeded(ValueError):
+    """Says why the optimizer's rate stays."""
 
 
 def start_rules(trainer: Trainer) -> Fit:
@@ -102,6 +107,9 @@ def run_info(rehearsal: Rehearsal) -> RunInfo:
     consumption = list(map(_consumption, fit.rules))
     searched = searched_among([rule.rule for rule in fit.rules])
     on_rate = [(rule, each) for rule, each, wanted in zip(fit.rules, consumption, searched, strict=True) if wanted]
+    _check_that_a_search_can_help(
+        [slot.group for rule, _ in on_rate for slot in rule.engine.binding.slots], rehearsal.model
+    )
     peak = max((peak for rule, _ in on_rate for peak in rule.controller.baseline.peaks), default=0)
     if not peak or all(describe.ignores_peaks(rule.controller) for rule, _ in on_rate):
         raise ValueError(
@@ -111,6 +119,11 @@ def run_info(rehearsal: Rehearsal) -> RunInfo:
     lengths = [steps for rule, _ in on_rate if (steps := rule.expected_steps()) is not None]
     (first, per_step) = on_rate[0]
     steps = min(lengths, default=None)
+    stoppers = [each for each in rehearsal.cast.all_callbacks if other_callbacks.is_a(each, EarlyStopping)]
+    length = fit.run_length
+    plan = first.controller.plan.run
+    likely = likely_steps(rehearsal.trainer, stoppers, length.experience.batches, length.steps_per_batch, plan)
+    likely = likely or (_UNKNOWN_LENGTH if stoppers else None)
     sizes = first.controller.plan.run.epoch_sizes
     return RunInfo(
         peak=peak,
@@ -127,6 +140,7 @@ def run_info(rehearsal: Rehearsal) -> RunInfo:
         callbacks=rehearsal.cast.all_callbacks,
         validations=_validations(rehearsal.trainer, fit, steps),
         seconds_per_step=surveyor.seconds_per_step,
+        likely_steps=likely if likely and likely < (steps or math.inf) else None,
     )
 
 
@@ -137,6 +151,15 @@ def _validations(real: Trainer, fit: Fit, steps: int | None) -> float:
         interval if isinstance(interval, int) else (fit.run_length.experience.batches or math.inf) * (interval or 1)
     )
     return math.ceil(batches / max(between, 1) / (real.check_val_every_n_epoch or 1)) or 1
+
+
+def _check_that_a_search_can_help(groups: list[dict[str, Any]], model: LightningModule) -> None:
+    if any(map(kinds.finds_its_own_rate, groups)):
+        raise NoSearchNeeded("This optimizer finds its own rate, so no search is needed, and its lr stays as it is.")
+    held = sum(each.numel() for group in groups for each in group["params"] if not is_lazy(each))
+    others = [each for each in model.parameters() if each.requires_grad and not is_lazy(each) and each.numel() > 1]
+    if held == 1 and others and not model.automatic_optimization:
+        raise NoSearchNeeded("The optimizer holds only a placeholder, as in Pyro's models, so there is no search.")
 
 
 def _consumption(rule: ActiveRule) -> float:

@@ -45,11 +45,6 @@ class _Search:
         self._warnings: list[str] = []
         self._limits: Limits = cost.limits_for(options.cost, run, interruptions.seconds_allowed)
         self._planned = math.floor(self._limits.allowed + run.cost)
-        if run.stops_early and run.steps and cost.depends_on_the_length(options.cost):
-            self._warn_now(
-                f"EarlyStopping may end the run long before its limit of {run.steps:,} steps. The search will cost up "
-                f"to {self._planned:,} steps, which may be more than the run. To choose, give cost= in steps."
-            )
         self._scoring = Scoring(options.monitor, options.mode, run.plateau, run.callbacks, self._warn_now)
         self._interruptions = interruptions
 

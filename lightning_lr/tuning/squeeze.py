@@ -47,7 +47,7 @@ class Squeeze:
     def _epoch_at(self, plan: Run, step: Fraction | int) -> Fraction:
         if plan.epoch_sizes:
             return plan.epoch_at(step)
-        ends_by_epochs = plan.total_steps is None and not self._run.stops_early
+        ends_by_epochs = plan.total_steps is None and self._run.likely_steps is None
         return Fraction(step * (plan.total_epochs or 0), self._run_steps) if ends_by_epochs else Fraction(0)
 
     def before_batch(self, own_step: int) -> None:
@@ -65,6 +65,11 @@ class Squeeze:
             if rule.rule.sets_rate and (rule.rule.plateau or rule.rule.cooldown) and not rule.guard.handed_to_swa:
                 left = min((1 - own_step / self._steps) / _CLOSING_SHARE, 1)
                 engine.binding.write([value * left for value in engine.binding.written])
+
+        self._fit.schedule_free.train()
+
+    def before_validation(self) -> None:
+        self._fit.schedule_free.eval()
 
     def after_backward(self) -> None:
         self._fit.after_backward()

@@ -147,6 +147,8 @@ class TrialDriver(Driver):
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.outcome.is_validating = True
+        if self._squeeze is not None:
+            self._squeeze.before_validation()
 
     def on_validation_batch_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
         self.outcome.val_batches += 1

@@ -56,6 +56,21 @@ def set_global_step(trainer: Trainer, step: int) -> None:
 
 
 @contextlib.contextmanager
+def standing_at(trainer: Trainer, step: int, epoch: int) -> Iterator[None]:
+    """Let `global_step` and `current_epoch` have other values for a while."""
+    epochs = trainer.fit_loop.epoch_progress.current
+    counted = epochs.state_dict()
+    real_step = trainer.global_step
+    epochs.load_state_dict({"processed": epoch, "completed": epoch})
+    set_global_step(trainer, step)
+    try:
+        yield
+    finally:
+        set_global_step(trainer, real_step)
+        epochs.load_state_dict(counted)
+
+
+@contextlib.contextmanager
 def without_gradient_sync(trainer: Trainer) -> Iterator[None]:
     """Let each rank run batches by itself, past the wrapper of DDP. A static graph would count them, so it stays."""
     wrapper = trainer.model

@@ -9,7 +9,7 @@ from lightning.pytorch import Callback, Trainer
 
 from lightning_lr.optim.binding import Binding, group_labels
 from lightning_lr.trainer.adapters import other_callbacks
-from lightning_lr.trainer.binding import other_schedulers
+from lightning_lr.trainer.binding import keeping, other_schedulers
 from lightning_lr.trainer.options import RuleSpec, specs_in
 from lightning_lr.trainer.reporter import say
 from lightning_lr.trainer.rule import Rule
@@ -27,14 +27,20 @@ class Claim(NamedTuple):
 def grant(trainer: Trainer) -> list[Claim]:
     _drop_stale_helpers(trainer)
     claims = []
-    for callback, spec, rule in _with_flags_merged(specs_in(trainer)):
+    for callback, spec, merged in _with_flags_merged(specs_in(trainer)):
+        rule = merged.rule
         number = named = rule.optimizer
         if spec.optimizer is not None:
             number = other_callbacks.index_of(trainer, spec.optimizer)
             named = number if len(trainer.optimizers) > 1 else None
         if rule.sets_rate:
             chosen = trainer.optimizers if number is None else trainer.optimizers[number : number + 1]
-            other_schedulers.refuse_or_replace(trainer, chosen, rule)
+            other_schedulers.refuse_deepspeeds_own(trainer)
+            configs = other_schedulers.configs_of(trainer, chosen)
+            if configs and keeping.is_wanted(rule, merged.options):
+                rule = keeping.kept_rule(trainer, configs, merged.options)
+            else:
+                other_schedulers.refuse_or_replace(trainer, configs, rule)
         is_ramped = partial(other_callbacks.is_ramped_backbone, trainer)
         binding = Binding(trainer.optimizers, rule.hyperparameter, number, rule.groups, is_ramped)
         key = callback.state_key if spec.optimizer is None else rule.state_key(named)
@@ -83,16 +89,16 @@ def _drop_stale_helpers(trainer: Trainer) -> None:
         raise ValueError("The optimizer given to with_schedule is not the Trainer's: return what it returns.")
 
 
-def _with_flags_merged(specs: list[tuple[Callback, RuleSpec]]) -> list[tuple[Callback, RuleSpec, Rule]]:
+def _with_flags_merged(specs: list[tuple[Callback, RuleSpec]]) -> list[tuple[Callback, RuleSpec, RuleSpec]]:
     """Give the flags to each rule that sets the same values as they do. That rule keeps its other options."""
     flags = next((spec for _, spec in specs if spec.origin == "flags"), None)
     overruled = [own for _, own in specs if flags and own is not flags and own.rule.overlaps(flags.rule)]
     if flags is None or not overruled:
-        return [(callback, spec, spec.rule) for callback, spec in specs]
+        return [(callback, spec, spec) for callback, spec in specs]
     parts = [name for name in flags.options if name != "replace_scheduler"]
     say(f"The command line wins over the module's own {', '.join(parts)}.")
     return [
-        (callback, own, RuleSpec.of(own.options | flags.options).rule if own in overruled else own.rule)
+        (callback, own, RuleSpec.of(own.options | flags.options) if own in overruled else own)
         for callback, own in specs
         if own is not flags
     ]

@@ -52,10 +52,10 @@ def _stepped_tops(scheduler: Any, own: list[float], steps_in_run: int | None) ->
     if tops is None or not 0 < max(tops) < math.inf:
         return None
     stands_still = tops == first[0] == first[-1]
-    return None if stands_still and _may_read_the_trainers_step(scheduler) and tops != own else tops
+    return None if stands_still and may_read_the_trainers_step(scheduler) and tops != own else tops
 
 
-def _may_read_the_trainers_step(scheduler: Any) -> bool:
+def may_read_the_trainers_step(scheduler: Any) -> bool:
     """Say whether a scheduler holds the module or the Trainer. Stepping it may then show nothing of its curve."""
     held = list(vars(scheduler).values())
     for function in getattr(scheduler, "lr_lambdas", ()):

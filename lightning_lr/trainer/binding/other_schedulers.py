@@ -1,6 +1,7 @@
 """Deals with a scheduler that the module returns, or that a checkpoint was saved with."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -21,42 +22,49 @@ from lightning_lr.trainer.reporter import say
 from lightning_lr.trainer.rule import Rule
 
 
-def refuse_or_replace(trainer: Trainer, optimizers: list[Optimizer], rule: Rule) -> None:
-    replace = rule.replace_scheduler
+def configs_of(trainer: Trainer, optimizers: list[Optimizer]) -> list[Any]:
+    """Return the configs of the module's schedulers for some optimizers, unless they have been dropped."""
+    configs: list[Any] = trainer.lr_scheduler_configs
+    indices = [other_callbacks.index_of(trainer, each.scheduler.optimizer) for each in configs]
+    chosen = [
+        each for each, i in zip(configs, indices, strict=True) if i is not None and trainer.optimizers[i] in optimizers
+    ]
+    return [each for each in chosen if vars(each.scheduler).get("step") is not do_nothing]
+
+
+def refuse_deepspeeds_own(trainer: Trainer) -> None:
     deepspeed = getattr(trainer.strategy, "config", None)
     if isinstance(deepspeed, dict) and deepspeed.get("scheduler"):
         raise ValueError(
             f"The DeepSpeed config has a scheduler ({deepspeed['scheduler'].get('type')}), which would fight "
             'ScheduleCallback for the rate. Remove "scheduler" from that config.'
         )
-    for config in trainer.lr_scheduler_configs:
-        scheduler: Any = config.scheduler
-        index = other_callbacks.index_of(trainer, scheduler.optimizer)
-        if index is None or trainer.optimizers[index] not in optimizers:
-            continue
-        config.reduce_on_plateau &= not replace  # Lightning would insist on its metric.
-        if vars(scheduler).get("step") is do_nothing:
-            continue
-        if not replace:
+
+
+def refuse_or_replace(trainer: Trainer, configs: list[Any], rule: Rule) -> None:
+    for config in configs:
+        scheduler = config.scheduler
+        if not rule.replace_scheduler:
             raise ValueError(
                 f"The scheduler {type(scheduler).__name__} already sets this optimizer's rate, and would fight "
-                "ScheduleCallback for it. Pass replace_scheduler=True to drop it, or return only the optimizer from "
-                "configure_optimizers."
+                "the schedule of ScheduleCallback for it. Pass replace_scheduler=True to drop it, or leave the "
+                "schedule out to keep it."
             )
+        config.reduce_on_plateau = False  # Lightning would insist on its metric.
         state = scheduler.state_dict()
-        peaks = dropped_peaks.peaks_of(scheduler, _steps_in_run(trainer, config), rule)
-        _restore_peaks(scheduler.optimizer, peaks)
-        _disable(scheduler, state)
+        peaks = dropped_peaks.peaks_of(scheduler, steps_in_run(trainer, config), rule)
+        restore_peaks(scheduler.optimizer, peaks, keeps_momentum=False)
+        disable(scheduler, partial(dict, state))
         say(f"The module's {type(scheduler).__name__} is dropped. The optimizer's peak is {max(peaks):.4g}.")
 
 
-def _steps_in_run(trainer: Trainer, config: Any) -> int | None:
+def steps_in_run(trainer: Trainer, config: Any) -> int | None:
     """Return how often Lightning would step a scheduler, if its limits alone tell that."""
     limit = trainer.max_epochs if config.interval == "epoch" else trainer.max_steps
     return None if limit is None or not 0 < limit < math.inf else int(limit)
 
 
-def _restore_peaks(optimizer: Optimizer, peaks: list[float]) -> None:
+def restore_peaks(optimizer: Optimizer, peaks: list[float], *, keeps_momentum: bool) -> None:
     """Put every group to its peak. A group that no rule owns would stay at the start of the dropped warmup."""
     first = optimizer.param_groups[0]
     launched = first.get("max_lr", first.get("initial_lr"))
@@ -65,15 +73,15 @@ def _restore_peaks(optimizer: Optimizer, peaks: list[float]) -> None:
     for group, peak in zip(optimizer.param_groups, peaks, strict=True):
         group["lr"] = group["lr"].fill_(peak) if isinstance(group["lr"], Tensor) else peak
         group.update({key: peak for key in ("initial_lr", "max_lr") if key in group})
-        if "max_momentum" in group:
+        if "max_momentum" in group and not keeps_momentum:
             group.update({key: optimizer.defaults[key] for key in ("momentum", "betas") if key in optimizer.defaults})
 
 
-def _disable(scheduler: Any, state: dict[str, Any]) -> None:
+def disable(scheduler: Any, state_dict: Callable[[], Any]) -> None:
     """Make a scheduler do nothing. It stays in place, since the module may step it and ask it for the rate."""
     rates = partial(_rates_of, scheduler.optimizer)
     silence(scheduler, "step", "step_update", "load_state_dict")
-    Patch(scheduler, get_last_lr=rates, get_lr=rates, state_dict=partial(dict, state))
+    Patch(scheduler, get_last_lr=rates, get_lr=rates, state_dict=state_dict)
     if isinstance(scheduler, ScheduledLR):
         scheduler._counter.watching = False
 

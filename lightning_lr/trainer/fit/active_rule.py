@@ -26,6 +26,7 @@ from lightning_lr.trainer.fit.tracker import Position, SavedPosition
 from lightning_lr.trainer.plateau import plateau_checks
 from lightning_lr.trainer.plateau.handler import PlateauHandler
 from lightning_lr.trainer.plateau.monitor import Monitor
+from lightning_lr.trainer.plateau.stock_timing import StockTiming
 from lightning_lr.trainer.reporter import announce, say, warn
 from lightning_lr.trainer.requests import branch, cooldowns
 from lightning_lr.trainer.requests.cooldowns import CooldownTrigger
@@ -61,6 +62,7 @@ class ActiveRule:
         self.guard = WriteGuard(self._trainer, self.engine, saved)
         self.steering = Steering(self._trainer, self.controller, rule.scale_file, self._loop)
         self.monitor: Monitor | None = None
+        self._timing: StockTiming | None = None
         if self.controller.plan.plateau is not None:
             self._watch(self.controller.plan.plateau, shared)
 
@@ -113,8 +115,11 @@ class ActiveRule:
         probe.require("Plateau", trainer)
         is_same = self.earlier is not None and monitor_of(self.earlier.plateau) == monitor_of(plateau.to_dict())
         cools = self.rule.cools_on("plateau")
-        plateau_checks.check_early_stopping(trainer, plateau, cools, is_under_way=is_same)
-        self.monitor = Monitor(trainer, plateau, self._tracker, self._loop, is_same, self._on_metric)
+        if (timing := self.rule.plateau_timing) is None:
+            plateau_checks.check_early_stopping(trainer, plateau, cools, is_under_way=is_same)
+        else:
+            self._timing = StockTiming(trainer, plateau.monitor, timing, self._loop, self._tracker.position)
+        self.monitor = Monitor(trainer, plateau, self._tracker, self._loop, is_same, self._on_reading)
         self._plateau = PlateauHandler(
             trainer, self.claim.key, self.controller, plateau, shared.best_weights, shared.training_state, cools
         )
@@ -127,6 +132,8 @@ class ActiveRule:
         loop = loop | tally | self.guard.save() | self.steering.save(position.batches, on_all_ranks)
         if self.trigger is not None and self.controller.cooling is None:
             loop |= self.trigger.save(position.batches, on_all_ranks)
+        if self._timing is not None:
+            loop |= self._timing.save()
         if self.monitor is not None:
             loop |= self.monitor.save(position, not self.controller.ignores_readings(progress), on_all_ranks)
         return checkpoint.encode(self.controller.saved(progress), loop)
@@ -172,6 +179,11 @@ class ActiveRule:
         if self.ending:
             self._trainer.should_stop = True
 
+    def begin_cooldown(self, reason: str) -> None:
+        if self.trigger is not None:
+            self.trigger.begin(self.controller, self.controller.progress, reason)
+            self.guard.write_ahead()
+
     def ask_for_cooldown(self) -> None:
         if self.trigger is not None:
             self.trigger.ask()
@@ -198,10 +210,13 @@ class ActiveRule:
 
     def before_batch(self) -> None:
         controller = self.controller
+        if self._timing is not None and (reading := self._timing.due(self._tracker.position)) is not None:
+            self._on_metric(reading)
         self.take_requests(looks_at_files=self._batches_counted % POLL_EVERY == 0)
         self.follow_deadline()
         if self.trigger is not None and controller.cooling is None:
-            self.trigger.begin_if_deadline_is_near(controller)
+            self.trigger.begin_if_the_end_is_near(controller)
+            self.guard.is_behind |= controller.cooling is not None
         if self.guard.is_behind:
             self.guard.write()
         self.last_used = values = self.engine.binding.written
@@ -277,12 +292,18 @@ class ActiveRule:
         if self.monitor is not None:
             self.monitor.read_pending(last_chance)
 
+    def _on_reading(self, metric: float) -> None:
+        if self._timing is None:
+            self._on_metric(metric)
+        else:
+            self._timing.latest = metric
+
     def _on_metric(self, metric: float) -> None:
         if self.guard.handed_to_swa:
             return
         decision = self._plateau.handle(metric, self._tracker.position.batches)
-        if decision.cooldown_reason is not None and self.trigger is not None:
-            self.trigger.begin(self.controller, self.controller.progress, decision.cooldown_reason)
+        if decision.cooldown_reason is not None:
+            self.begin_cooldown(decision.cooldown_reason)
         if decision.stalled:
             self.guard.write_ahead()
         self._stop_if_ended()

@@ -14,6 +14,7 @@ from lightning_lr.trainer.fit.active_rule import ActiveRule
 from lightning_lr.trainer.reporter import has_told, say, warn, warn_of_length
 
 _FAR = 0.1  # As a share of the planned length.
+_UNLIKELY = 5  # Times the likely length.
 
 
 def check_plan(trainer: Trainer, rule: ActiveRule) -> None:
@@ -26,7 +27,7 @@ def check_plan(trainer: Trainer, rule: ActiveRule) -> None:
         saved is None or saved.schedule != controller.plan.schedule.to_dict() or saved.run.interval != limits.interval
     )
     if not other_callbacks.is_dev_run(trainer) and controller.cooling is None:
-        if is_new:
+        if is_new and not rule.rule.is_kept:
             rule.rule.check_numbers(controller, limits, rule.run_length.epoch_limit())
         if limits.end is not None:
             foresight.check_can_be_stepped(controller, limits.end)
@@ -40,6 +41,22 @@ def tell_of_plan(trainer: Trainer, rule: ActiveRule) -> None:
         _tell_of_change(trainer, rule, rule.engine.change_of_plan)
     for warning in describe.plan_warnings(rule.controller):
         warn_of_length(trainer, warning, topic=f"plan of {rule.claim.key}")
+    _check_share_of_an_unlikely_limit(trainer, rule)
+
+
+def _check_share_of_an_unlikely_limit(trainer: Trainer, rule: ActiveRule) -> None:
+    plan = rule.controller.plan
+    total = plan.run.total_steps
+    likely = rule.run_length.likely_steps(plan.run)
+    if rule.earlier is not None or rule.rule.total_steps or likely is None or total is None or not plan.needs_total:
+        return
+    if total >= _UNLIKELY * likely and rule.rule.sets_rate:
+        warn_of_length(
+            trainer,
+            f"The schedule spans the Trainer's limit of {total:,} steps, but EarlyStopping is likely to end the run "
+            "long before, while the rate is still rising or high. For such a run, use "
+            'ScheduleCallback(Constant(warmup=100), cooldown=Cooldown("20%", when="early_stop")).',
+        )
 
 
 def _tell_of_change(trainer: Trainer, rule: ActiveRule, message: str) -> None:
@@ -180,7 +197,7 @@ def check_end_of_fit(trainer: Trainer, rules: list[ActiveRule]) -> None:
                 say(line)
         if binding.missing():
             warn(trainer, f"A group never appeared, and nothing was scheduled for it: {binding.describe_missing()}")
-        was_explained = trainer.should_stop or has_told(trainer, f"plan of {rule.claim.key}")
+        was_explained = trainer.should_stop or rule.rule.is_kept or has_told(trainer, f"plan of {rule.claim.key}")
         if plateau is not None and cooling is None and not controller.readings.count and not was_explained:
             warn_of_length(
                 trainer,

@@ -4,10 +4,12 @@ from dataclasses import replace
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
+from torch.optim import Optimizer
 
 from lightning_lr.control.progress import Progress
 from lightning_lr.trainer import checkpoint
-from lightning_lr.trainer.adapters import internals, other_callbacks
+from lightning_lr.trainer.adapters import internals, listening, other_callbacks
+from lightning_lr.trainer.adapters.patch import Patch
 from lightning_lr.trainer.binding import ownership
 from lightning_lr.trainer.binding.claims import Claim, refuse_overlap
 from lightning_lr.trainer.binding.finetuning import PeaksForFinetuning
@@ -17,14 +19,17 @@ from lightning_lr.trainer.binding.peaks import PeakChoice
 from lightning_lr.trainer.checkpoint import Saved
 from lightning_lr.trainer.fit import diagnostics, final_checkpoint
 from lightning_lr.trainer.fit.active_rule import ActiveRule
+from lightning_lr.trainer.fit.gradient_watch import GradientWatch
 from lightning_lr.trainer.fit.idle import IdleWatch
 from lightning_lr.trainer.fit.logs import RateLog
 from lightning_lr.trainer.fit.run_length import RunLength
+from lightning_lr.trainer.fit.schedule_free import ScheduleFree
 from lightning_lr.trainer.fit.shared import Shared
 from lightning_lr.trainer.fit.tracker import EpochEnd, LoopTracker, Phase, Position, SavedPosition
 from lightning_lr.trainer.plateau.best_weights import BestWeights
 from lightning_lr.trainer.reporter import say, warn
 from lightning_lr.trainer.requests.cooldowns import CLOCK_SLACK
+from lightning_lr.trainer.requests.stoppers import Stoppers
 from lightning_lr.trainer.rule import searched_among
 from lightning_lr.trainer.state.training_state import TrainingState
 from lightning_lr.trainer.trials import in_trial
@@ -85,6 +90,10 @@ class Fit:
         if not in_trial(trainer):
             self.check_plans()
 
+        self.schedule_free = ScheduleFree(trainer)
+        self._gradients = GradientWatch(trainer, self.rules_on_rate)
+        self._stoppers = Stoppers(trainer, self._is_warming_up, self._cool_instead_of_stopping)
+        self._patches: list[Patch] = []
         self._meters = [rule.meter for rule in self.rules if rule.meter is not None]
         engines = [rule.engine for rule in self.rules_on_rate]
         self._frozen = FrozenParameters(trainer, engines, checkpoint.FRESH_LOOP if saved is None else saved.loop)
@@ -160,6 +169,9 @@ class Fit:
         saved = self._saved_position
         self.log.attach()
         self._finetuning.attach()
+        self._stoppers.attach()
+        if self.schedule_free.optimizers:
+            self._patches.append(listening.to_checkpoints(trainer, self._show_average))
         self._frozen.thaw_again()
         if change := ownership.hand_back(self._given_up, [rule.earlier for rule in self.rules]):
             diagnostics.tell_of_lost_rule(trainer, self.rules, change)
@@ -172,8 +184,29 @@ class Fit:
         if saved is not None and saved.has_unseen_epoch_end:
             self._compare_epoch_with_plan(saved.ahead_at or 0, EpochEnd.LAST_BATCH)
         monitors = [rule.monitor for rule in self.rules if rule.monitor and not rule.controller.ignores_readings()]
+        self._show_average()
         lost_validation.run_it(trainer, monitors)
         self._restore_best(may_wait=not any(rule.ending for rule in self.rules))
+
+    def _show_average(self) -> None:
+        """Put a schedule-free optimizer's average into the model, unless a batch is waiting for its update."""
+        tracker = self.tracker
+        if (
+            tracker.phase is not Phase.IN_BATCH
+            or internals.batches_processed(self._trainer) > tracker.position.processed
+        ):
+            self.schedule_free.eval()
+
+    def _is_warming_up(self) -> bool:
+        return any(rule.controller.is_warming_up() for rule in self.rules_on_rate)
+
+    def _cool_instead_of_stopping(self) -> bool:
+        """Start the cooldowns that wait for `EarlyStopping`. Say whether there are any."""
+        waiting = [rule for rule in self.rules if rule.rule.cools_on("early_stop") and rule.controller.cooling is None]
+        for rule in waiting:
+            rule.begin_cooldown("EarlyStopping ran out of patience")
+        self._protect_cooldowns()
+        return bool(waiting)
 
     def _restore_best(self, *, may_wait: bool = False) -> None:
         """Put the best weights back if a rule has asked. A checkpoint that is ranked by a score must be saved first."""
@@ -220,6 +253,8 @@ class Fit:
             if rule.engine.binding.has_new_groups():
                 self._join(rule)
             rule.before_batch()
+        if self.schedule_free.optimizers:
+            self.schedule_free.train()
         self.log.show()
 
     def _compare_batch_with_plan(self) -> None:
@@ -258,9 +293,13 @@ class Fit:
         self._frozen.add_thawed()
         self._unsynced.average()
 
-    def before_update(self) -> None:
+    def before_update(self, optimizer: Optimizer) -> None:
+        self._gradients.before_update(optimizer)
         position = self.tracker.position
         self.training_state.before_update((position.progress.epoch, position.validated_at))
+        self.undo_other_writes()
+
+    def undo_other_writes(self) -> None:
         for rule in self.rules:
             if rule.engine.binding.has_new_groups():
                 self._join(rule)
@@ -333,6 +372,7 @@ class Fit:
         for rule in self.rules:
             rule.read_pending_metric()
         self._restore_best()
+        self.schedule_free.eval()
         if self.tracker.has_seen_a_batch:
             for rule in self.rules:
                 rule.follow_deadline(CLOCK_SLACK)
@@ -341,6 +381,7 @@ class Fit:
                 position = self.tracker.position
                 final_checkpoint.conclude(self._trainer, position, ending, self._restored_at == position.batches)
             self._check_groups()
+            self._gradients.finish()
             diagnostics.check_end_of_fit(self._trainer, self.rules)
 
     def last_used(self, claim: Claim) -> list[float]:
@@ -352,6 +393,10 @@ class Fit:
             self.log.rename()  # The groups may come back under other names.
         self.log.detach()
         self._finetuning.detach()
+        self._stoppers.detach()
+        while self._patches:
+            self._patches.pop().undo()
+        self._show_average()
         for claim in self._launch.claims:
             for slot in claim.binding.slots:
                 slot.leave()

@@ -31,7 +31,7 @@ class IdleWatch:
             return False
         if any(rule.engine.binding.missing() or rule.guard.handed_to_swa for rule in rules):
             return False
-        return not any(rule.controller.cooling or rule.rule.on_change == "keep" for rule in rules)
+        return not any(rule.controller.cooling or rule.rule.on_change == "keep" or rule.rule.is_kept for rule in rules)
 
     def check_plan(self) -> str | None:
         """Refuse a run that would spend over a tenth of its updates at 0. Return a warning of a whole epoch at 0."""

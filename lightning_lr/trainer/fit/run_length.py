@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import GradientAccumulationScheduler
+from lightning.pytorch.callbacks import EarlyStopping, GradientAccumulationScheduler
 from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import IterableDataset
 
@@ -23,6 +23,9 @@ from lightning_lr.trainer.fit.tracker import SavedPosition
 from lightning_lr.trainer.workarounds import default_epochs
 
 EpochSizes = tuple[tuple[int, int], ...]
+
+_PATIENCES = 4  # A run often lasts a few times its patience.
+_FEWEST_READINGS = 20
 
 
 @dataclass(frozen=True)
@@ -163,6 +166,12 @@ class RunLength:
         streams = [each for each in loaders if isinstance(getattr(each, "dataset", each), IterableDataset | Iterator)]
         return bool(streams) and self.epoch_limit() is not None
 
+    def likely_steps(self, run: Run) -> int | None:
+        """Guess after how many steps `EarlyStopping` ends the run, or return None if it cannot tell or is not there."""
+        trainer = self._trainer
+        stoppers = other_callbacks.find_all(trainer, EarlyStopping)
+        return likely_steps(trainer, stoppers, self.experience.batches, self.steps_per_batch, run)
+
     def real_past(self, run: Run, progress: Progress) -> EpochSizes:
         """Return the run's epoch sizes, with the real size of the epoch that has just ended."""
         epoch = progress.epoch
@@ -219,6 +228,19 @@ class RunLength:
         epoch = self._trainer.current_epoch
         run = Run(epoch_sizes=self._epoch_sizes())
         return epoch + 1 if run.epoch_sizes and step == run.step_at(epoch + 1) else epoch
+
+
+def likely_steps(
+    trainer: Trainer, stoppers: list[EarlyStopping], batches: int | None, steps_per_batch: float, run: Run
+) -> int | None:
+    """Guess the length of a run from the patience of its stoppers. An epoch has so many `batches`."""
+    interval = trainer.val_check_interval
+    between = interval if isinstance(interval, int) else batches and batches * (interval or 1)
+    if not stoppers or not between:
+        return None
+    every = max(between * (trainer.check_val_every_n_epoch or 1) * steps_per_batch, 1)
+    readings = max(_PATIENCES * (min(each.patience for each in stoppers) + 1), _FEWEST_READINGS)
+    return max(math.ceil(min(readings * every, 2**53)), other_callbacks.fewest_steps(trainer, run))
 
 
 def _whole(limit: float | None) -> int | None:

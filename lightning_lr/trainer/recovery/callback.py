@@ -11,7 +11,7 @@ from lightning_lr.control.divergence import DivergenceDetector
 from lightning_lr.schedules import checks
 from lightning_lr.schedules.value import PICKLED, shown
 from lightning_lr.trainer.adapters import other_callbacks, probe
-from lightning_lr.trainer.callback import EitherCallback
+from lightning_lr.trainer.callback import EitherCallback, ScheduleCallback
 from lightning_lr.trainer.fit.coordinator import Coordinator
 from lightning_lr.trainer.options import specs_in
 from lightning_lr.trainer.recovery.options import RecoveryOptions
@@ -26,8 +26,8 @@ class DivergenceRecovery(EitherCallback):
     """Skips updates with a bad gradient, and goes back to healthy weights at a lower rate when the weights blow up.
 
     A rise of the loss alone changes nothing. The callback first runs the present and the saved weights on the same
-    batches, and rewinds only if the present ones are much worse. It works beside any rule on the rate: a
-    `ScheduleCallback`, the mixin, the helper or the flags.
+    batches, and rewinds only if the present ones are much worse. It works alone, with the module's own scheduler, or
+    beside any rule on the rate.
 
     Args:
         factor: What each rewind multiplies the rate by, for the rest of the run.
@@ -41,8 +41,8 @@ class DivergenceRecovery(EitherCallback):
         save_bad_steps: A folder into which the first few bad batches are written, with their random state.
 
     Raises:
-        ValueError: If an argument is not valid. At the start of a fit, if there is no rule on the rate, or the
-            strategy or optimizer is not supported.
+        ValueError: If an argument is not valid. At the start of a fit, if the strategy, the optimizer or the
+            module's scheduler is not supported.
         RuntimeError: During a fit, if it blows up again after `max_rewinds`, or 500 batches in a row are bad.
 
     Example:
@@ -113,13 +113,15 @@ class DivergenceRecovery(EitherCallback):
             other_callbacks.set_callbacks(trainer, [self, *others])
 
     @override
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Add a rule if there is none, since the rate is lowered through one. It keeps the module's own rates."""
+        if not any(spec.rule.sets_rate for _, spec in specs_in(trainer)):
+            probe.require("with_schedule", trainer)
+            ScheduleCallback()._join(trainer)
+
+    @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         probe.require("DivergenceRecovery", trainer)
-        if not any(spec.rule.sets_rate for _, spec in specs_in(trainer)):
-            raise ValueError(
-                "DivergenceRecovery lowers the rate through a rule, and there is none. Add a ScheduleCallback: "
-                "with no arguments it keeps the optimizer's own rate."
-            )
         if any(isinstance(optimizer, LBFGS) for optimizer in trainer.optimizers):
             raise ValueError(
                 "DivergenceRecovery cannot skip a step of LBFGS, which moves many times in one: leave it out."

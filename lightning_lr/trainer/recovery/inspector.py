@@ -60,6 +60,10 @@ class Inspector:
     def note_applied(self) -> None:
         self._last_applied = self.recent[-1]
 
+    @property
+    def has_applied(self) -> bool:
+        return self._last_applied is not None
+
     def batch_of(self, found: Evidence) -> KeptBatch | None:
         kept = [*self._of_this_step, *self.recent, *filter(None, [self._last_applied])]
         return next((each for each in kept if (each.epoch, each.index) == (found.epoch, found.batch_idx)), None)

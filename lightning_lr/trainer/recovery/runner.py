@@ -134,11 +134,8 @@ class RecoveryRunner:
         level = self._detector.level
         first = self._detector.very_first_loss
         is_explained = self._detector.highest_cleared is not None or not self._inspector.can_replay
-        if (
-            level is None
-            or first is None
-            or (not was_rewound and (is_explained or self._options.rewind_on_loss is False))
-        ):
+        is_explained |= self._options.rewind_on_loss is False
+        if level is None or first is None or not self._detector.trusts_loss or (is_explained and not was_rewound):
             return
         if is_far_above(level, first, 1.25 if was_rewound else 10):
             warn(
@@ -185,7 +182,7 @@ class RecoveryRunner:
         detector = self._detector
         detector.skips_in_a_row += 1
         in_a_row = detector.skips_in_a_row
-        if detector.suspects_skips and in_a_row > self._longest_harmless_pause:
+        if self._inspector.has_applied and detector.suspects_skips and in_a_row > self._longest_harmless_pause:
             if self._rewinder.rewind_if_damaged(by_loss=False):
                 return
             self._is_guarding = self._inspector.saw_bad_results

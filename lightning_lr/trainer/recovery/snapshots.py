@@ -62,9 +62,14 @@ class Snapshots:
                 self._anchor = None
         if len(self._latest) > 1:
             dropped = self._latest.pop(1 if self._latest[1].during_a_rise else 0)
-            is_free = self._anchor is None or not has_risen_since(self._anchor)
-            if dropped.step == 0 or (is_free and has_risen_since(dropped)):
+            if dropped.step == 0 or (has_risen_since(dropped) and self._is_better_anchor(dropped, has_risen_since)):
                 self._anchor = dropped
+
+    def _is_better_anchor(self, saved: SavedStep, has_risen_since: Callable[[SavedStep], bool]) -> bool:
+        anchor = self._anchor
+        if anchor is None or anchor.level is None or not has_risen_since(anchor):
+            return True
+        return saved.level is not None and saved.level < anchor.level
 
     def clear(self) -> None:
         self._latest = []

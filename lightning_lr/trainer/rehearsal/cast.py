@@ -1,6 +1,7 @@
 """`Cast`: the model and the callbacks that rehearsals copy, and which of their hooks a copy runs."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -61,6 +62,8 @@ class Cast:
         silence(model, *self._silenced)
         self._choose_own_callbacks(model, takes_part)
         for callback in callbacks:
+            if isinstance(callback, RuleOptions) and callback._spec.origin == "companion":  # Here it comes in time.
+                callback._spec = dataclasses.replace(callback._spec, origin="callback")
             _leave_out_hooks(callback, ("setup", "on_fit_start") if self._is_within_fit else ())
         if self._is_within_fit:
             _let_hooks_be_registered_again(model)

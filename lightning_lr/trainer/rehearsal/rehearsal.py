@@ -77,7 +77,9 @@ class Rehearsal:
     def preview(self, driver: Driver, peak: float | None, ckpt_path: Any) -> None:
         """Begin a fit in this one process, on the host. `driver` must end it before the first batch."""
         with _unnoticed():
-            model, callbacks = self.cast.copy(callback_choice.shapes_the_plan)
+            model, callbacks = self.cast.copy(
+                lambda each: callback_choice.shapes_the_plan(each) or is_a(each, EarlyStopping)
+            )
             if is_a(self.trainer.strategy, ModelParallelStrategy) and any(True for _ in model.parameters()):
                 silence(model, "configure_model")  # Sharding needs the other processes.
             stand_in = stand_ins.for_preview(self.trainer, [driver, *callbacks])

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import Timer
+from lightning.pytorch.callbacks import EarlyStopping, Timer
 
 from lightning_lr.control.adjustments.base import Turn
 from lightning_lr.control.controller import Controller
@@ -22,6 +22,7 @@ from lightning_lr.trainer.requests.trigger_file import TriggerFile
 from lightning_lr.trainer.trials import in_trial
 
 CLOCK_SLACK = 0.01  # Seconds. The deadline was worked out from two readings of the Timer's clock.
+_STEPS_TO_TIME = 3  # The first is slow.
 
 
 class CooldownTrigger:
@@ -32,7 +33,10 @@ class CooldownTrigger:
         self._cooldown = cooldown
         self.limits = limits
         self._request = RankRequest(trainer, progress.step, loop.of_type("cooldown_requested", bool) or None)
-        self._max_time = _max_time(trainer) if cooldown.when == "deadline" else 0.0
+        is_timed = cooldown.when == "early_stop" and other_callbacks.max_time(trainer) is not None
+        self._max_time = _max_time(trainer) if cooldown.when == "deadline" or is_timed else 0.0
+        if cooldown.when == "early_stop" and not other_callbacks.find(trainer, EarlyStopping) and not in_trial(trainer):
+            raise ValueError('Cooldown(when="early_stop") waits for an EarlyStopping callback: add one to the Trainer.')
         self._description = self._check_deadline() if cooldown.when == "deadline" else self._check_length(progress)
         self._file: TriggerFile | None = None
         if cooldown.trigger_file is not None and not in_trial(trainer):
@@ -68,7 +72,7 @@ class CooldownTrigger:
             raise ValueError('Cooldown(when="resume") branches from a checkpoint, and none was given: pass ckpt_path.')
         if self.limits.budget is None:
             return self._check_steps(step)
-        amount = cooldown._amount(self.limits)
+        amount = cooldown._amount(self.limits, progress.consumed)
         left = self.limits.budget - progress.consumed
         if amount > left and (cooldown.when == "resume" or step == 0):
             raise ValueError(
@@ -93,7 +97,7 @@ class CooldownTrigger:
                 f"{other_callbacks.describe_minimum(self._trainer)}, so it would train on after this cooldown has "
                 f"ended at step {step + steps}. Lower those."
             )
-        share = limit is None and str(cooldown.length).endswith("%")
+        share = (limit is None or cooldown.when == "early_stop") and str(cooldown.length).endswith("%")
         length = f"{cooldown.length} of the steps until then" if share else f"{steps} steps"
         return f"cooldown of {length} on {cooldown.when}"
 
@@ -117,10 +121,10 @@ class CooldownTrigger:
         step = int(progress.step)
         values = rule.start_values(Turn.COOLDOWN) if values is None else values
         if limits.budget is not None:
-            wanted = cooldown._amount(limits)
+            wanted = cooldown._amount(limits, progress.consumed)
             unit = f"{limits.interval}s"
             amount = max(min(wanted, limits.budget - progress.consumed), 1e-9)
-            if amount < wanted:
+            if amount < wanted and cooldown.when != "early_stop":
                 warn_of_length(self._trainer, f"The cooldown is cut to {amount:g} {unit}, to end with the budget.")
             cooling = replace(cooldown._from(values, step, amount), consumed=progress.consumed, unit=unit)
         else:
@@ -131,9 +135,9 @@ class CooldownTrigger:
                 say(f"{other_callbacks.describe_minimum(self._trainer)}, so the cooldown lasts until step {end}.")
             if limit is not None and step + steps > limit:
                 steps = max(limit - step, 1)
-                warn_of_length(
-                    self._trainer, f"The cooldown is cut to {steps} steps, to end at the Trainer's limit of {limit}."
-                )
+                if cooldown.when != "early_stop":
+                    message = f"The cooldown is cut to {steps} steps, to end at the Trainer's limit of {limit}."
+                    warn_of_length(self._trainer, message)
             cooling = cooldown._from(values, step, steps)
         announce(rule.begin_cooldown(cooling, reason))
 
@@ -145,15 +149,35 @@ class CooldownTrigger:
         if wanted and self._cooldown.when == "request":
             self.begin(controller, controller.progress, "on request")
 
-    def begin_if_deadline_is_near(self, controller: Controller) -> None:
+    def begin_if_the_end_is_near(self, controller: Controller) -> None:
+        """Start a cooldown that must end with a limit of the Trainer. Under `max_time` this is a collective call."""
+        cooldown = self._cooldown
+        progress = controller.progress
+        if cooldown.when == "early_stop" and progress.step and self._reaches_the_limit(progress):
+            self.begin(controller, progress, "the Trainer's limit is near")
+        elif self._max_time:
+            now = elapsed(self._trainer)
+            if (left := self._max_time - now) <= self._seconds(progress, now):
+                values = controller.start_values(Turn.COOLDOWN)
+                cooling = cooldown._from(values, progress.step, max(left, 1e-9), now)
+                announce(controller.begin_cooldown(cooling, "max_time is running out"))
+
+    def _reaches_the_limit(self, progress: Progress) -> bool:
+        limits = self.limits
+        if limits.budget is not None:
+            return progress.consumed + self._cooldown._amount(limits, progress.consumed) >= limits.budget
+        step = int(progress.step)
+        return limits.total_steps is not None and step + self._cooldown._steps(limits, step) >= limits.total_steps
+
+    def _seconds(self, progress: Progress, now: float) -> float:
         cooldown = self._cooldown
         if cooldown.when == "deadline":
-            now = elapsed(self._trainer)
-            if (left := self._max_time - now) <= cooldown._seconds(self._max_time):
-                values = controller.start_values(Turn.COOLDOWN)
-                step = controller.progress.step
-                cooling = cooldown._from(values, step, max(left, 1e-9), now)
-                announce(controller.begin_cooldown(cooling, "max_time is running out"))
+            return cooldown._seconds(self._max_time)
+        if progress.step < _STEPS_TO_TIME:
+            return 0
+        if self.limits.budget is not None:
+            return now * cooldown._amount(self.limits, progress.consumed) / (progress.consumed or 1)
+        return now * cooldown._steps(self.limits, int(progress.step)) / progress.step
 
 
 def _max_time(trainer: Trainer) -> float:

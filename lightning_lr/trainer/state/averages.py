@@ -94,16 +94,21 @@ class Averages:
 
 
 def _fill_from(model: nn.Module, mirror: Any) -> None:
+    """Write the model's weights into a mirror: by name if it has the model's names, and otherwise in order."""
+    if isinstance(mirror, dict) and (names := mirror.keys() & (state := model.state_dict()).keys()):
+        pairs = [(mirror[name], state[name]) for name in names]
+    else:
+        own = set(model.parameters())
+        averages = (
+            [each for each in mirror.parameters() if each not in own]
+            if isinstance(mirror, nn.Module)
+            else tensors_in(mirror)
+        )
+        trained = [each for each in model.parameters() if each.requires_grad]
+        pairs = list(zip(averages, trained if len(averages) == len(trained) else model.parameters(), strict=False))
     if isinstance(mirror, nn.Module):
-        _start_from(model, mirror)
-        return
-    weights = dict(model.state_dict()) if isinstance(mirror, dict) else {}
-    trained = [each for each in model.parameters() if each.requires_grad]
-    by_name = [(mirror[name], weights[name]) for name in weights.keys() & mirror.keys()] if weights else []
-    in_order = zip(
-        tensors_in(mirror), trained if len(tensors_in(mirror)) == len(trained) else model.parameters(), strict=False
-    )
-    for average, weight in by_name or in_order:
+        _start_from(model, mirror)  # This reaches its buffers too.
+    for average, weight in pairs:
         overwrite(average, on_host(weight))
 
 

@@ -12,7 +12,7 @@ from lightning_lr.optim.tensors import on_host, put_back
 from lightning_lr.trainer.options import specs_in
 
 # A user or a scheduler may have changed these on purpose, so they never go back.
-_SETTINGS = {"params", "param_names", "name", "lr", "initial_lr", "max_lr", "min_lr", "swa_lr", "lr_scale"}
+_SETTINGS = {"params", "param_names", "name", "part", "lr", "initial_lr", "max_lr", "min_lr", "swa_lr", "lr_scale"}
 _SETTINGS |= {"momentum", "max_momentum", "base_momentum", "betas", "weight_decay", "eps"}
 
 
@@ -64,4 +64,6 @@ def _shared_state(optimizer: Optimizer) -> dict[str, Any]:
 
 def _counters(optimizer: Optimizer) -> dict[str, Any]:
     attributes = {name: value for name, value in vars(optimizer).items() if name not in _SETTINGS}
-    return {name: value for name, value in attributes.items() if type(value) in (int, float, Tensor)}
+    return {
+        name: value for name, value in attributes.items() if type(value) in (int, float, Tensor) or name == "train_mode"
+    }

@@ -18,8 +18,8 @@ from torch.overrides import TorchFunctionMode
 
 from lightning_lr import DivergenceRecovery, Linear, Plateau, ScheduleCallback, ScheduleMixin, preview, with_schedule
 from lightning_lr.__main__ import main
-from tests.harness import Scripted, Toy, at_step, every_step, fit, loader, on, save_at, told, trainer_with
-from tests.trainer.recovery.runs import NAN, Harmed, Network, every_16, everything, guarded, recorded, scaler
+from tests.harness import Scripted, Toy, at_step, every_step, fit, loader, on, rates, save_at, told, trainer_with
+from tests.trainer.recovery.runs import NAN, Harmed, Network, every_16, everything, guarded, recorded, scaler, spoil
 
 SET_UPS = {
     "plain": (dict, {}),
@@ -267,9 +267,13 @@ def test_sparse_gradients():
 
 
 @pytest.mark.parametrize("rules", [[], [{"hyperparameter": "momentum"}]])
-def test_without_a_rule_on_the_rate_it_is_an_error(rules):
-    with pytest.raises(ValueError, match="there is none. Add a ScheduleCallback"):
-        fit(DivergenceRecovery(), *(ScheduleCallback(**each) for each in rules), max_steps=1)
+def test_it_works_without_a_rule_on_the_rate_also_after_a_resume(rules):
+    def run(*more, **options):
+        own = (ScheduleCallback(**each) for each in rules)
+        return rates(DivergenceRecovery(), *own, *more, model=Scripted(), val=None, max_steps=6, **options)
+
+    assert run(spoil(2), every_step()) == [1, 1, 0.5, 0.5, 0.5]
+    assert run(ckpt="steps/step=4.ckpt") == [0.5, 0.5]
 
 
 def test_what_cannot_work_is_refused_at_the_start():
