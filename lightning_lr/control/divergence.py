@@ -14,6 +14,7 @@ _LEAP = 4  # Times the norms that are usual.
 _OUTLIER = 25  # Healthy runs at a high rate, or with a new term in the loss, reach 20.
 _NORMS_KEPT = 400
 _RECURRING = 8  # So many high norms among those kept are a kind of data, and no longer outliers.
+_LONGEST_GARBAGE = 100  # Steps. After that, even such data is taken for the new normal.
 _FIRST_LOSSES = 3
 _SAME_RATE = 1.25
 _CLEARED_TO_ACCEPT = 3
@@ -48,10 +49,12 @@ class Norms:
     def is_a_leap(self, norm: float) -> bool:
         return self._is_above(_LEAP, norm)
 
-    def is_outlier(self, norm: float) -> bool:
+    def is_outlier(self, norm: float, is_garbage: bool = False) -> bool:
         """Count a norm. Outliers are remembered too, so that a rise which lasts or keeps coming stops being one."""
         recent = self.recent
         found = self._is_above(_OUTLIER, norm)
+        if found and is_garbage:
+            return True
         recent.append(norm)
         del recent[:-_NORMS_KEPT]
         if not found:
@@ -76,10 +79,16 @@ class DivergenceDetector:
     steps_since_check: int = 0
     rises: list[Rise] = field(default_factory=list)  # The latest, as long as they were alike.
     trusts_loss: bool = True
+    meets_garbage: bool = False  # The last batch was skipped, and had ten times the loss of an untrained model.
     very_first_loss: float | None = None  # It stays when a far higher level is accepted.
 
     def norms_of(self, optimizer: int) -> Norms:
         return self.norms.setdefault(optimizer, Norms())
+
+    def note_skipped_loss(self, loss: float) -> None:
+        first = self.first_loss
+        is_absurd = first is not None and is_far_above(loss, max(first, self.level or first))
+        self.meets_garbage = is_absurd and self.skips_in_a_row < _LONGEST_GARBAGE
 
     def set_rates(self, rates: list[float]) -> None:
         """Note the planned rates. A leap, as at a restart, explains higher gradients and losses."""
@@ -135,6 +144,12 @@ class DivergenceDetector:
         return bool(
             self.steps_since_check >= min(WINDOW * 2 ** min(self.cleared // _CLEARED_TO_ACCEPT, 10), _LONGEST_WAIT)
         )
+
+    @property
+    def has_calmed_down(self) -> bool:
+        """Whether the loss has fallen far below a level that was cleared, as when a row of bad batches has ended."""
+        level = self.level
+        return level is not None and self.highest_cleared is not None and is_far_above(self.highest_cleared, level, 3)
 
     @property
     def suspects_skips(self) -> bool:
@@ -193,6 +208,7 @@ class DivergenceDetector:
         for name in ("best", "highest_cleared"):
             setattr(detector, name, saved.number(name, -math.inf) if saved.is_set(name) else None)
         detector.very_first_loss = saved.optional("very_first_loss", saved.number, -math.inf) or detector.first_loss
+        detector.meets_garbage = bool(saved.optional("meets_garbage", saved.of_type, bool))
         detector.cleared = saved.count("cleared")
         detector.steps_since_check = saved.count("steps_since_check")
         detector.rises = [Rise(*(each.number(i, -math.inf) for i in range(4))) for each in saved.sections("rises")]

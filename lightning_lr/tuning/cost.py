@@ -8,8 +8,8 @@ from lightning_lr.schedules.base import plain_run
 from lightning_lr.schedules.lengths import BUDGET_UNITS, Length, parse
 from lightning_lr.schedules.run import UnknownLengthError
 from lightning_lr.schedules.span import Span
-from lightning_lr.tuning.ladder import Limits
 from lightning_lr.tuning.run_info import RunInfo
+from lightning_lr.tuning.rungs import Limits
 
 _AUTO_STEPS = 4000
 _LEAST_SHARE = 0.25  # Of the run. It also serves to guess the length of a run from a cost in steps.

@@ -11,7 +11,7 @@ from lightning_lr.control.direction import doubt_of, infer_direction
 from lightning_lr.control.plateau import Plateau
 from lightning_lr.schedules import checks
 from lightning_lr.trainer.plateau.plateau_checks import watched_metrics
-from lightning_lr.tuning.search import Result
+from lightning_lr.tuning.rungs import Result
 from lightning_lr.tuning.trial import Outcome
 
 TRAINING_LOSS = "the training loss"
@@ -81,7 +81,7 @@ class Scoring:
         score = self.score(outcome)
         final = outcome.final_loss
         if score is None:
-            return Result(math.inf, has_learnt=False)
+            return Result(math.inf, loss_fell=False)
         signed = score if self.mode == "min" else -score
         if final is None:
             return Result(signed)

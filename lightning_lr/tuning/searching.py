@@ -12,9 +12,11 @@ from lightning_lr.trainer.binding.peaks import PeakChoice
 from lightning_lr.trainer.rehearsal.rehearsal import Rehearsal
 from lightning_lr.trainer.reporter import say, warn
 from lightning_lr.tuning import cost, verdict
+from lightning_lr.tuning.evidence import Evidence
 from lightning_lr.tuning.interruptions import Interruptions
-from lightning_lr.tuning.ladder import Ladder, Limits
+from lightning_lr.tuning.ladder import Ladder
 from lightning_lr.tuning.run_info import run_info
+from lightning_lr.tuning.rungs import Limits
 from lightning_lr.tuning.scoring import Scoring
 from lightning_lr.tuning.trials import NeedsWholeValidation, NoComparison, OutOfTime, Trials
 
@@ -79,16 +81,16 @@ class _Search:
         return Searched(search, PeakChoice.of_search(search, self._rehearsal.model, trials.first_step), trials.wreck)
 
     def _conclude(self, trials: Trials, limits: Limits) -> verdict.Conclusion:
-        ladder = Ladder(limits, self._run.peak, trials.run)
+        evidence = Evidence(limits, self._run.peak)
         try:
-            ladder.climb()
+            Ladder(evidence, trials.run).climb()
         except NeedsWholeValidation:
             allowed = self._planned - trials.spent
             return self._conclude(trials, limits._replace(allowed=allowed, needs_whole_validation=True))
         except NoComparison as reason:
-            return verdict.without_a_result(self._run.peak, str(reason))
+            return verdict.without_a_result(evidence, str(reason))
         except OutOfTime:
-            ladder.give_up()
+            evidence.rungs = [rung for rung in evidence.rungs if rung.results]
         if (failure := trials.failure) is not None:
-            return verdict.without_a_result(self._run.peak, failure)
-        return verdict.conclude(ladder.rungs, limits, self._run.peak)
+            return verdict.without_a_result(evidence, failure)
+        return verdict.conclude(evidence)

@@ -18,6 +18,7 @@ from lightning_lr.trainer.rehearsal.stand_ins import Driver
 from lightning_lr.tuning.first_step import FirstStep, FirstStepWatch
 from lightning_lr.tuning.interruptions import Interruptions
 from lightning_lr.tuning.run_info import RunInfo, start_rules
+from lightning_lr.tuning.spikes import BatchReadings
 from lightning_lr.tuning.squeeze import Squeeze
 
 _FIRST_LOSSES = 3
@@ -67,6 +68,7 @@ class TrialDriver(Driver):
         self._bad_in_a_row = 0
         self._first_step_ended = 0.0
         self._validated_at: int | None = None
+        self._readings = BatchReadings()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         fit = start_rules(trainer)
@@ -147,11 +149,13 @@ class TrialDriver(Driver):
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.outcome.is_validating = True
+        self._readings = BatchReadings()
         if self._squeeze is not None:
             self._squeeze.before_validation()
 
     def on_validation_batch_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
         self.outcome.val_batches += 1
+        self._readings.after_batch(trainer)
         if trainer.world_size == 1:  # Several ranks need not have the same number of batches.
             self._interruptions.check(trainer)
 
@@ -165,6 +169,7 @@ class TrialDriver(Driver):
         if self._validated_at != outcome.steps and not outcome.blew_up and other_callbacks.validates(trainer):
             internals.run_validation(trainer, other_callbacks.callbacks_of(trainer), trainer.current_epoch)
         own = {key: float(value) for key, value in trainer.callback_metrics.items() if value.numel() == 1}
+        own = {key: value - self._readings.owed_to_spikes(key) for key, value in own.items()}
         keys = trainer.strategy.broadcast(sorted(own))
         sums = ranks.sums(trainer, [each for key in keys for each in (own.get(key, 0.0), key in own)])
         outcome.metrics = {key: sums[2 * index] / sums[2 * index + 1] for index, key in enumerate(keys)}

@@ -15,10 +15,9 @@ from lightning_lr.trainer.rehearsal.rehearsal import Rehearsal
 from lightning_lr.trainer.reporter import say
 from lightning_lr.tuning.first_step import FirstStep
 from lightning_lr.tuning.interruptions import Interruptions
-from lightning_lr.tuning.ladder import ALL_BATCHES, Limits, Rung
 from lightning_lr.tuning.run_info import RunInfo
+from lightning_lr.tuning.rungs import ALL_BATCHES, Limits, Result, Rung
 from lightning_lr.tuning.scoring import Scoring
-from lightning_lr.tuning.search import Result
 from lightning_lr.tuning.trial import Outcome, TrialDriver
 
 _SAME_LOSS = 1e-3  # A device may add in another order each time.

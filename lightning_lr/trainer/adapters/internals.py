@@ -179,6 +179,17 @@ def set_running_means(trainer: Trainer, means: dict[str, dict[str, Any]]) -> Non
             vars(each).update(means[key])
 
 
+def means_of_validation(trainer: Trainer) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
+    """Return the sum and the count so far of each plain mean that the validation logs, by its key."""
+    means = [each for each in trainer.fit_loop.epoch_loop.val_loop._results.values() if each.is_tensor]
+    loaders = {each.meta.dataloader_idx for each in means}
+    return {
+        each.meta.name + "_epoch" * each.meta.forked: (each.value, each.cumulated_batch_size)
+        for each in means
+        if each.meta.on_epoch and each.meta.is_mean_reduction and len(loaders) == 1
+    }
+
+
 def count_of_collective_calls() -> int | None:
     """Return how many this rank has made in the default group, if its backend counts them."""
     with contextlib.suppress(RuntimeError, AttributeError):

@@ -11,10 +11,12 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from lightning_lr.compat import factories, replay
 from lightning_lr.compat.base import Translation
+from lightning_lr.control.cooldown import Cooldown
 from lightning_lr.control.plateau import Plateau
 from lightning_lr.control.tops import find_tops, until_it_fails
 from lightning_lr.optim.slots import Slot
 from lightning_lr.schedules.decays import Constant
+from lightning_lr.schedules.lengths import parse
 from lightning_lr.trainer.adapters.patch import Patch
 from lightning_lr.trainer.binding import other_schedulers
 from lightning_lr.trainer.binding.kept_schedulers import CannotFollow, KeptSchedulers
@@ -60,6 +62,11 @@ def kept_rule(trainer: Trainer, configs: list[Any], options: dict[str, Any]) -> 
     translation, timing = vars(first)[_KEPT]
     named = {"plateau": Plateau(timing.monitor, strict=timing.strict)} if timing else {}
     rule = RuleSpec.of(options | named | {"schedule": translation}).rule
+    if rule.cooldown is not None and "interval" not in options and not parse(rule.cooldown.length).unit:
+        in_steps = rule.cooldown._arguments | {
+            "length": f"{rule.cooldown.length} steps"
+        }  # Whatever the scheduler counts.
+        rule = dataclasses.replace(rule, cooldown=Cooldown(**in_steps))
     return dataclasses.replace(rule, is_kept=True, plateau_timing=timing and (timing.interval, timing.frequency))
 
 
@@ -113,7 +120,7 @@ def _retire(config: Any, kept: KeptSchedulers | None, index: int) -> None:
     launched = scheduler.state_dict()
 
     def state_dict() -> Any:
-        return launched if kept is None or kept.latest is None else kept.latest.configs[index].scheduler.state_dict()
+        return launched if kept is None else kept.state_of(index)
 
     other_schedulers.disable(scheduler, state_dict)
     refuse = functools.partial(_refuse_a_step, scheduler)

@@ -43,7 +43,7 @@ class KeptSchedulers:
             may_read_the_trainers_step(each.scheduler) for each in configs
         )
         self.tops = [Slot(optimizer, (0, index), "lr").peak for index in range(len(optimizer.param_groups))]
-        self.latest: Follower | None = None  # The copy that was stepped last.
+        self._at_present: Follower | None = None
         self._shared = {id(trainer): trainer, id(module): module}
         stand_in = StandIn([{key: _plain(value) for key, value in group.items()} for group in optimizer.param_groups])
         places = {id(optimizer): stand_in, id(optimizer.param_groups): stand_in.param_groups}
@@ -60,6 +60,19 @@ class KeptSchedulers:
     def __call__(self, optimizer: Optimizer) -> "Follower":
         return Follower(self, self._trainer, optimizer, *copy.deepcopy(self._launched, dict(self._shared)))
 
+    def state_of(self, index: int) -> Any:
+        """Return the state that one of the schedulers would have now, in stock Lightning."""
+        trainer = self._trainer
+        ticks = trainer.global_step
+        if self.interval == "epoch":
+            steps = trainer.num_training_batches / trainer.accumulate_grad_batches
+            ticks = ticks // math.ceil(steps) if 0 < steps < math.inf else trainer.current_epoch
+        if self._at_present is None or self._at_present.ticks > ticks:
+            self._at_present = self(StandIn([{"lr": top} for top in self.tops]))
+        while self._at_present.ticks < ticks:
+            self._at_present.step()
+        return self._at_present.configs[index].scheduler.state_dict()
+
 
 class Follower:
     """Steps its own copies, and writes their rates to the `optimizer` of a replay. A tick is a step or an epoch."""
@@ -72,7 +85,7 @@ class Follower:
         self._kept = kept
         self._trainer = trainer
         self._stand_in = stand_in
-        self._ticks = 0
+        self.ticks = 0
         self._launched = [dict(group) for group in optimizer.param_groups]
         self._write()
 
@@ -86,8 +99,7 @@ class Follower:
                 group[key] = own_groups[own][key]
 
     def step(self) -> None:
-        self._ticks += 1
-        self._kept.latest = self
+        self.ticks += 1
         epoch, batches, ends_epoch = self._position()
         for config in self.configs:
             count = batches if config.interval == "step" else epoch + 1
@@ -103,7 +115,7 @@ class Follower:
     def _position(self) -> tuple[int, int, bool]:
         """Return the epoch of the tick that has just ended, its batches so far, and whether it has ended too."""
         if self._kept.interval == "epoch":
-            return self._ticks - 1, 0, True
+            return self.ticks - 1, 0, True
         trainer = self._trainer
         batches = trainer.num_training_batches
         is_regular = batches < math.inf and not other_callbacks.find(trainer, GradientAccumulationScheduler)
@@ -112,9 +124,9 @@ class Follower:
                 self.configs[0].scheduler, "its steps depend on the size of an epoch, which is not known"
             )
         if not is_regular:
-            return 0, self._ticks, False
+            return 0, self.ticks, False
         steps = math.ceil(batches / trainer.accumulate_grad_batches)
-        epoch, done = divmod(self._ticks - 1, steps)
+        epoch, done = divmod(self.ticks - 1, steps)
         return epoch, int(min((done + 1) * trainer.accumulate_grad_batches, batches)), done + 1 == steps
 
     @contextlib.contextmanager
@@ -122,12 +134,12 @@ class Follower:
         """Let the module's code see the Trainer as it stands at this tick, and with the copies as its schedulers."""
         trainer = self._trainer
         with contextlib.ExitStack() as stack:
-            if self._ticks <= max(each.frequency for each in self.configs):  # torch misses the optimizer's step.
+            if self.ticks <= max(each.frequency for each in self.configs):  # torch misses the optimizer's step.
                 stack.enter_context(warnings.catch_warnings())
                 warnings.simplefilter("ignore")
             if self._kept.reads_the_trainer:
                 per_epoch = trainer.num_training_batches / trainer.accumulate_grad_batches
-                step = self._ticks * (math.ceil(min(per_epoch, 2**53)) if self._kept.interval == "epoch" else 1)
+                step = self.ticks * (math.ceil(min(per_epoch, 2**53)) if self._kept.interval == "epoch" else 1)
                 stack.enter_context(internals.standing_at(trainer, step, epoch))
                 stack.enter_context(Patch(trainer.strategy, lr_scheduler_configs=self.configs))
                 stack.enter_context(self._real_rates_unchanged())

@@ -31,6 +31,7 @@ from lightning_lr.trainer.reporter import announce, say, warn
 from lightning_lr.trainer.requests import branch, cooldowns
 from lightning_lr.trainer.requests.cooldowns import CooldownTrigger
 from lightning_lr.trainer.requests.steering import Steering
+from lightning_lr.trainer.trials import in_trial
 
 
 class ActiveRule:
@@ -154,7 +155,7 @@ class ActiveRule:
         if self.rule.may_end_the_run:
             probe.require("ending a run", self._trainer)
         if self.monitor is not None:
-            if controller.cooling is None:
+            if controller.cooling is None and not in_trial(self._trainer):
                 self.monitor.check_source()
             self._plateau.start()
         if self.rule.cools_on("resume"):

@@ -51,4 +51,4 @@ class Edits:
 
 
 def _in_a_row(norms: list[Tensor]) -> Tensor:
-    return flattened([each.float() for each in norms])
+    return norms[0] if len(norms) == 1 else flattened([each.float() for each in norms])

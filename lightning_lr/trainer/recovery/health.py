@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 import torch
@@ -30,6 +31,12 @@ def loss_in(outputs: Any) -> Tensor | None:
 def training_loss(trainer: Trainer, outputs: Any) -> float | None:
     """Return a batch's loss as `training_step` gave it. Lightning has divided it by the accumulation."""
     return None if (loss := loss_in(outputs)) is None else float(loss) * trainer.accumulate_grad_batches
+
+
+def mean_loss(trainer: Trainer, losses: list[Tensor]) -> float | None:
+    """Return the mean of a step's losses over all ranks. This is a collective call."""
+    total, count = ranks.sums(trainer, [sum(map(float, losses)), len(losses)])
+    return total / count * trainer.accumulate_grad_batches if count else None
 
 
 @torch.no_grad()
@@ -70,15 +77,24 @@ def totals(trainer: Trainer, dtype: torch.dtype, squared: list[Tensor], added: S
     It is the only wait for the device, and the only collective call, of a healthy step.
     """
     device = trainer.strategy.root_device
-
-    def joined(numbers: list[Tensor]) -> Tensor:
-        parts = [local(each).to(dtype).to(device, non_blocking=each.is_cpu) for each in numbers]
-        return flattened(parts) if parts else torch.zeros(1, dtype=dtype, device=device)
-
-    own = torch.stack([joined(squared).square().sum(), *(joined(each).sum() for each in added)])
-    if trainer.world_size > 1:
-        torch.distributed.all_reduce(own)  # The strategy's `reduce` would put a barrier before it.
+    lists = squared, *added
+    parts = [_as(local(each), dtype, device) for numbers in lists for each in numbers]
+    sizes = [sum(each.numel() for each in numbers) for numbers in lists]
+    row = flattened(parts) if parts else torch.zeros(0, dtype=dtype, device=device)
+    if trainer.world_size == 1:  # The host adds a few numbers faster than a kernel is started.
+        values = iter(row.tolist())
+        first, *others = (list(islice(values, size)) for size in sizes)
+        return [sum(each * each for each in first), *map(sum, others)]
+    squares, *rows = row.split(sizes)  # type: ignore[no-untyped-call]
+    own = torch.stack([squares.square().sum(), *(each.sum() for each in rows)])
+    torch.distributed.all_reduce(own)  # The strategy's `reduce` would put a barrier before it.
     return list(own.tolist())
+
+
+def _as(tensor: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
+    if tensor.dtype == dtype and tensor.device == device:
+        return tensor
+    return tensor.to(dtype).to(device, non_blocking=tensor.is_cpu)
 
 
 class WatchedWeights:

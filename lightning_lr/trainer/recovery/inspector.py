@@ -23,6 +23,7 @@ from lightning_lr.trainer.state.training_state import TrainingState
 from lightning_lr.trainer.state.written_weights import WrittenWeights
 
 _MOST_BATCHES_OF_A_STEP = 32
+_SHOWN_BY_DESIGN = 4  # After so many times, the loss is known to move.
 _TINY_SCALE = 2.0**-10  # No gradient that is sound overflows at this scale.
 
 
@@ -47,6 +48,7 @@ class Inspector:
         self._of_this_step: deque[KeptBatch] = deque(maxlen=_MOST_BATCHES_OF_A_STEP)
         self._last_applied: KeptBatch | None = None
         self._replay: Replay | None = None
+        self._times_by_design = 0
         self._has_replayed = False
         self.can_replay = True
         self.saw_bad_results = False  # In the latest search for damage.
@@ -184,7 +186,13 @@ class Inspector:
             or not damage.has_lost_its_progress(earlier, first_loss, saved.best_loss, leapt)
         ):
             return None
-        follows_gradients = self._guard.edits.last_step < saved.global_step and not damage.is_hopeless(now, first_loss)
-        if follows_gradients and replay.rise_by_gradients(newest[-2:], saved.state) < 0:
-            return None
-        return earlier
+        may_be_by_design = self._guard.edits.last_step < saved.global_step and not damage.is_hopeless(now, first_loss)
+        return None if may_be_by_design and self._descends_a_moving_loss(replay, saved) else earlier
+
+    def _descends_a_moving_loss(self, replay: Replay, saved: SavedStep) -> bool:
+        """Say whether the gradients on the way from a snapshot point onwards, as when a network is its own target."""
+        if self._times_by_design < _SHOWN_BY_DESIGN:
+            if replay.rise_by_gradients(list(self.recent)[-2:], saved.state) >= 0:
+                return False
+            self._times_by_design += 1
+        return True

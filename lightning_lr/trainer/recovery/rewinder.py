@@ -9,9 +9,8 @@ from lightning_lr.control.adjustments.recovery import Recovery
 from lightning_lr.control.divergence import DivergenceDetector, Rise
 from lightning_lr.control.history import sentence, where
 from lightning_lr.optim import snapshot
-from lightning_lr.trainer.adapters import ranks
 from lightning_lr.trainer.fit.fit import Fit
-from lightning_lr.trainer.recovery import bad_steps
+from lightning_lr.trainer.recovery import bad_steps, health
 from lightning_lr.trainer.recovery.evidence import Evidence
 from lightning_lr.trainer.recovery.inspector import Damage, Inspector
 from lightning_lr.trainer.recovery.options import RecoveryOptions
@@ -46,6 +45,7 @@ class Rewinder:
         self._snapshots = Snapshots(options.snapshot_every, self._controller.plan.run.total_steps)
         self._restores_seen = fit.best_weights.restores
         self.leaps_in_a_row = 0
+        self._calmed_down_from: float | None = None
 
     @property
     def counts(self) -> Recovery:
@@ -94,11 +94,9 @@ class Rewinder:
 
     def accept_edit(self, step: Step) -> None:
         """Make what the user's code has done to the model the new baseline, unless it has wrecked it."""
-        trainer = self._trainer
-        total, count = ranks.sums(trainer, [sum(map(float, step.losses)), len(step.losses)])
-        loss = total / count * trainer.accumulate_grad_batches if count else 0.0
+        loss = health.mean_loss(self._trainer, step.losses)
         first = self._detector.first_loss
-        is_wrecked = count and damage.is_wrecked_by_an_edit(loss, first, step.edit == "grown")
+        is_wrecked = loss is not None and damage.is_wrecked_by_an_edit(loss, first, step.edit == "grown")
         if not is_wrecked and self._guard.weights.are_finite(on_all_ranks=True):
             self._snapshots.clear()
             self._detector.forget()
@@ -145,7 +143,13 @@ class Rewinder:
         self.leaps_in_a_row = self.leaps_in_a_row + 1 if step.has_leapt else 0
         if self.leaps_in_a_row == 3 and self._judges_by_loss and self.rewind_if_damaged():
             return
-        if self._judges_by_loss and detector.suspects_loss and not self.rewind_if_damaged():
+        is_due = detector.suspects_loss
+        if detector.has_calmed_down and detector.highest_cleared != self._calmed_down_from:
+            self._calmed_down_from = detector.highest_cleared
+            is_due |= any(
+                detector.is_a_rise(detector.level, each.level) for each in self._snapshots.candidates(self._step)
+            )
+        if self._judges_by_loss and is_due and not self.rewind_if_damaged():
             if self._judges_by_loss and detector.highest_cleared is None:
                 say(
                     f"At step {self._step:.0f} the loss had risen to {detector.level:.4g}. A replay showed that the "

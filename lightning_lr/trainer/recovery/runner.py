@@ -10,7 +10,7 @@ from lightning_lr.optim import snapshot
 from lightning_lr.trainer.adapters import listening, ranks
 from lightning_lr.trainer.fit.active_rule import ActiveRule
 from lightning_lr.trainer.fit.fit import Fit
-from lightning_lr.trainer.recovery import bad_steps, skips
+from lightning_lr.trainer.recovery import bad_steps, health, skips
 from lightning_lr.trainer.recovery.evidence import Evidence
 from lightning_lr.trainer.recovery.inspector import Inspector
 from lightning_lr.trainer.recovery.options import RecoveryOptions
@@ -103,6 +103,7 @@ class RecoveryRunner:
         match fate:
             case Fate.APPLIED:
                 self._detector.skips_in_a_row = 0
+                self._detector.meets_garbage = False
                 self._is_guarding = False
                 self._inspector.note_applied()
                 self._rewinder.after_update(step)
@@ -174,6 +175,8 @@ class RecoveryRunner:
         skips.record(self.fit, count, step.skipped_since, found)
         bad_steps.write(self._trainer, self._options, "skip", count, self._inspector.batch_of(found), found)
         self._detector.skips_in_a_row += 1
+        if step.has_finite_gradient and (loss := health.mean_loss(self._trainer, step.losses)) is not None:
+            self._detector.note_skipped_loss(loss)
         if not (self._detector.suspects_skips and self._rewinder.rewind_if_damaged()):
             skips.check_streak(self._trainer, self._detector.skips_in_a_row, found)
 

@@ -23,6 +23,7 @@ from lightning_lr.trainer.state.logged import Logged
 from lightning_lr.trainer.state.parts import Scaler
 from lightning_lr.trainer.state.spoiled_attributes import SpoiledAttributes
 
+_ONE = torch.ones((), device="cpu")
 _ABRUPT = 0.02  # As a share of the weights' norm.
 
 
@@ -141,7 +142,9 @@ class StepGuard:
     def _is_outlier(self, optimizer: Optimizer, norm: float, step: Step) -> bool:
         norms = self._detector.norms_of(self._number_of(optimizer))
         step.has_leapt |= norms.is_a_leap(norm)
-        return norms.is_outlier(norm) and self._skips_outliers and step.edit != "not grown"
+        return (
+            norms.is_outlier(norm, self._detector.meets_garbage) and self._skips_outliers and step.edit != "not grown"
+        )
 
     def after_batch(self, outputs: Any) -> Step | None:
         """Count a batch. Return the step if this was its last, and it is to be settled."""
@@ -236,8 +239,8 @@ class StepGuard:
             growths,
             self.buffers.counts_of_new_faults(step.buffers_before),
             self._unread_losses,
-            [torch.tensor(len(self._unread_losses))],
-            [torch.tensor(step.has_new_buffers)],
+            [_ONE] * len(self._unread_losses),
+            [_ONE] * step.has_new_buffers,
         ]
         totals = health.totals(trainer, self.weights.dtype, norms, added)
         gradient, weights, moved, grown, new_faults, loss, count, new_buffers = totals

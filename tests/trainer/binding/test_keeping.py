@@ -3,7 +3,6 @@
 import pytest
 import torch
 from lightning.pytorch.callbacks import EarlyStopping
-from timm.scheduler import CosineLRScheduler
 from torch.optim import lr_scheduler as torchs
 from torch.utils.data import DataLoader
 from transformers import get_cosine_schedule_with_warmup
@@ -22,6 +21,14 @@ from lightning_lr import (
 from tests.harness import SGD, Stream, Toy, at_step, close, every_step, fit, loader, rates, trainer_with, used
 from tests.trainer.recovery.runs import spoil
 from tests.tuning.test_peak import BEST, Known
+
+TIMM = []
+
+
+@pytest.fixture(autouse=True)
+def _with_timm(timm):
+    TIMM[:] = [timm]
+
 
 READINGS = [3.0, 2.0, 2.5, 2.6, 1.0, 1.5, 1.6, 1.7, 1.8, 0.5, 0.9, 0.9, 0.9] * 2
 
@@ -57,7 +64,7 @@ def in_sequence(optimizer):
 
 
 def timms(optimizer, in_epochs):
-    return CosineLRScheduler(optimizer, 6, warmup_t=2, warmup_lr_init=0.01, lr_min=0.02, t_in_epochs=in_epochs)
+    return TIMM[0].CosineLRScheduler(optimizer, 6, warmup_t=2, warmup_lr_init=0.01, lr_min=0.02, t_in_epochs=in_epochs)
 
 
 CASES = {
