@@ -8,12 +8,13 @@ import math
 import sys
 from pathlib import Path
 
-from held_out_workloads import HELD_OUT
+from more_workloads import MORE
+from new_workloads import NEW
 from workloads import SEEDS, WORKLOADS, StopAtNaN, final_loss, set_up
 
 TABLE = Path(__file__).with_name("reference.csv")
-EVERY_WORKLOAD = WORKLOADS | HELD_OUT
-BEYOND_THE_BEST = 3  # Peaks that are tried on each side of it.
+EVERY_WORKLOAD = WORKLOADS | MORE | NEW
+BEYOND_THE_BEST = 2  # Peaks that are tried on each side of it.
 
 
 def measure(workload, seed, peak):

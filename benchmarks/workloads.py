@@ -7,6 +7,7 @@ Hastie, Johnstone and Tibshirani), the UCI digits (Alpaydin and Kaynak) and two 
 
 import ast
 import functools
+import importlib
 import logging
 import math
 import sysconfig
@@ -186,6 +187,12 @@ OPTIMIZERS = {
     "AdamW": functools.partial(torch.optim.AdamW, fused=True),
     "RMSprop": torch.optim.RMSprop,
     "Adagrad": torch.optim.Adagrad,
+    "Schedule-Free": lambda parameters, lr: importlib.import_module("schedulefree").AdamWScheduleFree(
+        parameters, 0.0025, betas=(0.9, 0.9955), weight_decay=0.081
+    ),
+    "Prodigy": lambda parameters, lr: importlib.import_module("prodigyopt").Prodigy(
+        parameters, weight_decay=0.01, safeguard_warmup=True
+    ),
     "Muon": lambda parameters, lr: torch.optim.Muon(parameters, lr),
 }
 
@@ -278,7 +285,10 @@ def rule(**options):
 
 
 def final_loss(trainer):
+    """The last reading, or the best one of a run that stops early."""
     loss = float(trainer.callback_metrics.get("val_loss", math.inf))
+    if (stopper := trainer.early_stopping_callback) is not None:
+        loss = min(float(stopper.best_score), loss if math.isfinite(loss) else math.inf)
     return loss if math.isfinite(loss) else math.inf
 
 

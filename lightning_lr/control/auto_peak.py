@@ -20,6 +20,8 @@ class AutoPeak(Value):
         mode: "min" or "max": the direction in which the metric is better. By default it follows from the metric.
         cost: The limit on the work of the search: a share of the run, steps, epochs or an amount in the unit of the
             rule's budget. "auto" is 4,000 steps, but at least 25% and at most 100% of the run.
+        low: No lower peak is tried or chosen.
+        high: No higher peak is tried or chosen.
 
     Raises:
         ValueError: If an argument is not valid.
@@ -36,7 +38,15 @@ class AutoPeak(Value):
         True
     """
 
-    def __init__(self, monitor: str | None = None, mode: Mode | None = None, cost: Length = "auto") -> None:
+    def __init__(
+        self,
+        monitor: str | None = None,
+        mode: Mode | None = None,
+        cost: Length = "auto",
+        *,
+        low: float | None = None,
+        high: float | None = None,
+    ) -> None:
         if monitor is not None and (not isinstance(monitor, str) or not monitor.strip()):
             raise ValueError(f'monitor={checks.brief(monitor)} is not valid: name a metric, such as "val_loss".')
         self.monitor = monitor
@@ -47,6 +57,10 @@ class AutoPeak(Value):
             self.cost: Length = str(cost).strip().lower()
         else:
             self.cost = normalize("cost", cost, positive=True)
+        self.low = None if low is None else checks.number("low", low, above=0)
+        self.high = None if high is None else checks.number("high", high, above=0)
+        if self.low is not None and self.high is not None and self.low > self.high:
+            raise ValueError(f"low={self.low:g} is above high={self.high:g}: swap them.")
 
 
 def share_of(cost: object) -> float | None:

@@ -32,10 +32,15 @@ class SavedSearch:
     verdict: Verdict = field(default="clear", kw_only=True)
     good_range: tuple[float, float] = field(default=(0.0, math.inf), kw_only=True)
     applied: bool = field(default=False, kw_only=True)
+    peaks: dict[str, float] = field(default_factory=dict, kw_only=True)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"peaks": {}} | state)
 
 
 def encode(search: SavedSearch) -> dict[str, Any]:
     plain = {name: value for name, value in asdict(search).items() if not name.startswith("_")}
+    plain["peaks"] = [list(pair) for pair in search.peaks.items()]
     return plain | {"trials": [list(trial) for trial in search.trials], "good_range": list(search.good_range)}
 
 
@@ -56,4 +61,5 @@ def decode(saved: Fields) -> SavedSearch:
         verdict=saved.one_of("verdict", get_args(Verdict)),
         good_range=(saved.section("good_range").number(0), saved.section("good_range").number(1)),
         applied=saved.of_type("applied", bool),
+        peaks={each.of_type(0, str): each.positive(1) for each in saved.optional("peaks", saved.sections) or ()},
     )

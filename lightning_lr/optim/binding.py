@@ -17,6 +17,13 @@ from lightning_lr.schedules import checks
 
 GroupSelection = int | str | list[int | str] | None
 
+Part = tuple[int, str | None]
+"""The index of an optimizer, and the name of its part if it is a `CombinedOptimizer`."""
+
+
+def part_of(slot: Slot) -> Part:
+    return slot.place[0], slot.group.get(PART)
+
 
 def normalize_selection(groups: Any) -> tuple[int | str, ...] | None:
     if groups is None:
@@ -63,6 +70,7 @@ class Binding:
         self._whole_optimizer: Optimizer | None = None
         self._multiplier = 1.0
         self.found_factor = 1.0  # A peak search sets it. Unlike the multiplier, it is not part of the launched code.
+        self.part_factors: dict[Part, float] = {}  # Those that a search has found on top of it.
         self._value_of = itemgetter(hyperparameter)
         self._is_anothers: Callable[[dict[str, Any]], bool] | None = None
         self.adopt_new_groups()
@@ -172,13 +180,18 @@ class Binding:
         found = self.found_factor
         scaled = ((slot, name, slot.scale * self._multiplier) for slot, name in pairs)
         return [
-            Group(slot.place, name, slot.launched * by, slot.peak * (by * found), slot.settings)
+            Group(
+                slot.place, name, slot.launched * by, slot.peak * (by * found) * self._part_factor(slot), slot.settings
+            )
             for slot, name, by in scaled
         ]
 
-    def as_launched(self, peak: float) -> float:
-        """Return the rate that a new group must be added with to have this peak."""
-        return peak / (self._multiplier * self.found_factor)
+    def _part_factor(self, slot: Slot) -> float:
+        return self.part_factors.get(part_of(slot), 1.0) if self.part_factors else 1.0
+
+    def as_launched(self, peak: float, beside: Slot) -> float:
+        """Return the rate that a new group must be added with, beside another, to have this peak."""
+        return peak / (self._multiplier * self.found_factor * self._part_factor(beside))
 
     def set_launched(self, groups: list[Group]) -> None:
         """Give the slots the peaks that these groups were launched with, whatever the optimizer holds now."""

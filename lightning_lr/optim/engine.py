@@ -83,7 +83,9 @@ class Engine:
     def launched_peaks(self) -> dict[Place, float]:
         """Return the rate that a new group must be added with, to have the same peak as each present one."""
         baseline = self.controller.baseline
-        return dict(zip(baseline.places, map(self.binding.as_launched, baseline.real_peaks), strict=True))
+        return dict(
+            zip(baseline.places, map(self.binding.as_launched, baseline.real_peaks, self.binding.slots), strict=True)
+        )
 
     def join_new_groups(self) -> dict[Place, Event]:
         """Take on the groups that were added to the optimizers. Return the event of each."""

@@ -17,6 +17,7 @@ from lightning_lr.report.track import Track
 from lightning_lr.schedules import checks
 from lightning_lr.schedules.secrets import hidden_in_errors
 from lightning_lr.trainer.adapters import other_callbacks, probe
+from lightning_lr.trainer.binding.peaks import PeakChoice
 from lightning_lr.trainer.fit import diagnostics
 from lightning_lr.trainer.fit.coordinator import Coordinator
 from lightning_lr.trainer.options import specs_in
@@ -71,14 +72,14 @@ def preview(
     probe.require("preview", trainer)
     planner = _Planner()
     coordinator = Coordinator.latest(trainer)
-    peak = coordinator.choice.peak if coordinator and coordinator.choice.is_for(model) else None
+    choice = coordinator.choice if coordinator and coordinator.choice.is_for(model) else PeakChoice()
     with (
         hidden_in_errors(),
         checks.held_warnings() as warnings,
         Rehearsal(trainer, model, train_dataloaders, val_dataloaders, datamodule, on_host=True) as rehearsal,
         contextlib.suppress(Done),
     ):
-        rehearsal.preview(planner, peak, ckpt_path)
+        rehearsal.preview(planner, choice, ckpt_path)
     if (result := planner.preview) is None:
         raise NoStepError
     result.warnings = warnings

@@ -27,7 +27,8 @@ class PeakSearch(SavedSearch):
         peak: The chosen peak of the highest parameter group.
         verdict: How far to trust it: "clear", "flat", "edge", "unstable" or "no learning".
         good_range: The lowest and the highest peak that are likely to be as good. `peak` lies between them.
-        applied: Whether the fit uses `peak` in place of the optimizer's own rate.
+        applied: Whether the fit uses `peak` in place of the optimizer's own rate. That stays if it is as good.
+        peaks: The peak of each optimizer or part, by its highest group's name, if they got factors of their own.
         start: The peak that the optimizer was built with. Every group's is multiplied by `peak / start`.
         trials: Each trial's `peak`, `steps` and `score`, in the order in which they ran.
         cost: All the work in steps, with a validation batch counted as a training batch.
@@ -51,14 +52,27 @@ class PeakSearch(SavedSearch):
         share = f", or {self.cost / self.run_steps:.0%} of the run" if self.run_steps else ""
         low, high = self.good_range
         lines = [
-            f"Peak: {self.peak:g}, from {self.start:g}. {'It is' if self.applied else 'It is not'} applied.",
+            self._headline(),
             f"Verdict: {self.verdict}. {_MEANINGS[self.verdict]}"
             + f" Peaks from {low:.2g} to {high:.2g} are likely to be as good." * (low < high),
             f"The trials were scored by {self.monitor} ({'lower' if self.mode == 'min' else 'higher'} is better), "
             f"and cost {self.cost:,} steps{share}.",
+            self._how_to_skip(),
         ]
         table = text.table([["peak", "steps", self.monitor], *rows])
         return "\n\n".join([table, "\n".join(map(text.paragraph, lines))])
+
+    def _headline(self) -> str:
+        if self.peak == self.start and not self.peaks:
+            return f"Peak: {self.peak:g}. Your own rate stays."
+        return f"Peak: {self.peak:g}, from {self.start:g}. {'It is' if self.applied else 'It is not'} applied."
+
+    def _how_to_skip(self) -> str:
+        if self.peaks:
+            each = ", ".join(f"peak={peak:.3g} for {name}" for name, peak in self.peaks.items())
+            return f"To skip the search next time, give each its own rule or rate: {each}."
+        highest = " for the highest rule, and scale the others alike" if self._several_rules else ""
+        return f"To skip the search next time, pass peak={self.peak:g}{highest}"
 
     def _length_of(self, trial: Trial) -> int:
         """Return the length that a trial was to have. One that blew up ended early, among trials of that length."""
@@ -80,6 +94,8 @@ class PeakSearch(SavedSearch):
         drawing.save(path, self._charts, self._rows)
 
     def _how_to_set(self) -> str:
+        if self.peaks:
+            return self._how_to_skip()
         if self._several_rules:  # The flag would give them all one peak.
             return f"To use it, multiply the rate of every scheduled group by {self.peak / self.start:.4g}."
         peak = f"{Decimal(repr(self.peak)):f}"  # YAML reads 1e-05 as text.

@@ -146,6 +146,6 @@ class _Defence:
         message = f"The run's first step is not that of the trials, so the peak stays at {start:.3g}: {difference}."
         warn(self._trainer, f"{message} {remedy}")
         warnings = [*choice.search.warnings, f"{message} {remedy}"]
-        changes = {"peak": start, "applied": False, "verdict": "unstable", "good_range": (start, start)}
+        changes = {"peaks": {}, "peak": start, "applied": False, "verdict": "unstable", "good_range": (start, start)}
         search = dataclasses.replace(choice.search, warnings=warnings, **changes)  # type: ignore[arg-type]
         return PeakChoice.of_search(search, self._trainer.lightning_module)

@@ -10,11 +10,12 @@ DRIFT = 0.14  # The best peak falls as the length to this power. It is our fit t
 LEARNT = 0.02  # The share by which a score must beat that of the untrained model.
 MANY_PASSES = 20  # Over the training data. From here on a run may overfit.
 
-_STEEP_DRIFT = 0.45  # A smaller measured drift is noise.
-_OVERFIT_DRIFT = 0.5
+_OVERFIT_DRIFT = 0.7
+_EARLY_PHASE = 100  # Steps. The best peak of a shorter trial is as often below the run's as above it.
 _FITS_BETTER = 0.05  # As a share of the training loss.
-_REACH = 2.0  # The factor by which the estimate may be off.
-_SHORT_REACH = 4.0
+_REACH = 1.7  # The factor by which the estimate may be off, from trials of a fifth of the run.
+_REACH_GROWTH = 0.25  # It grows as the ratio of the lengths to this power.
+_EARLY_REACH = 1.25
 
 
 class Estimate(NamedTuple):
@@ -31,7 +32,6 @@ class Evidence:
     start: float  # The user's own peak.
     bounds: tuple[float, float] = (0, math.inf)
     rungs: list[Rung] = field(default_factory=list)
-    untrained: Result | None = None  # With the batches of the first rung.
 
     @property
     def scored(self) -> list[Rung]:
@@ -41,14 +41,16 @@ class Evidence:
         return min(max(peak, self.bounds[0]), self.bounds[1])
 
     def has_learnt(self, rung: Rung) -> bool:
-        """Say whether the best trial of a rung has learnt. A score can be noisy, so the training loss must agree."""
-        best = rung.results[rung.best]
-        untrained = self.untrained
+        """Say whether one of the best trials has learnt. A score can be noisy, so the training loss must agree."""
+        best = [each for peak, each in rung.results.items() if rung.excess(peak) <= LEARNT]
+        lowest = rung.results[min(rung.results)]
+        untrained = rung.untrained
         if untrained is None:  # Even the lowest peak may have done harm, so beating that is not enough.
-            return best.loss_fell and _beats(best, rung.results[min(rung.results)])
+            return any(each.loss_fell and _beats(each, lowest) for each in best)
         if rung is self.rungs[0]:
-            return _beats(best, untrained) or (best.score == untrained.score and _fits_better(best, untrained))
-        return _scores_better(best, untrained) and (best.loss_fell or _beats(best, rung.results[min(rung.results)]))
+            is_blind = all(each.score == untrained.score for each in best)  # As an accuracy that is perfect may be.
+            return any(_beats(each, untrained) or (is_blind and _fits_better(each, untrained)) for each in best)
+        return any(_scores_better(each, untrained) and (each.loss_fell or _beats(each, lowest)) for each in best)
 
     @property
     def learnt(self) -> list[Rung]:
@@ -65,13 +67,11 @@ class Evidence:
 
     def drift(self) -> float:
         """Return the power of the length by which the best peak falls."""
-        rungs = self.learnt
-        measured = 0.0
-        if len(rungs) > 1:
-            first, last = rungs[-2:]
-            measured = math.log(first.lowest_point() / last.lowest_point()) / math.log(last.steps / first.steps)
-        usual = _OVERFIT_DRIFT if self.limits.passes >= MANY_PASSES else DRIFT
-        return max(usual, (min(measured, 1) + usual) / 2 if measured > _STEEP_DRIFT else 0)
+        *shorter, longest = self.learnt
+        if self.limits.passes >= MANY_PASSES:
+            return _OVERFIT_DRIFT
+        is_past_the_start = longest is self.rungs[0] and longest.steps >= _EARLY_PHASE
+        return DRIFT if shorter or is_past_the_start else 0
 
     def peak_for(self, steps: float) -> float:
         """Return the likely best peak of a run of that many steps."""
@@ -83,9 +83,9 @@ class Evidence:
         peak = self.peak_for(self.limits.run_steps)
         carried = peak / rung.lowest_point()
         alike = [each * carried for each in rung.results if rung.excess(each) < TIE]
-        reach = _REACH if rung.steps >= 2 * TRUSTED_TRIAL else _SHORT_REACH
-        ends = min(peak / reach, *alike), max(peak * reach, *alike)
-        return Estimate(*map(self.within_bounds, (peak, *ends)))
+        reach = _REACH * max(self.limits.run_steps / rung.steps / 5, 1) ** _REACH_GROWTH
+        reach *= _EARLY_REACH ** ((rung.steps < _EARLY_PHASE) + 2 * (rung.steps < 2 * TRUSTED_TRIAL))
+        return Estimate(*map(self.within_bounds, (peak, min(peak / reach, *alike), max(peak * reach, *alike))))
 
 
 def _scores_better(result: Result, other: Result) -> bool:

@@ -10,7 +10,7 @@ _FIRST_STRIDE = 4  # The ratio between the first two peaks.
 _STRIDE = 8
 _LONGEST_WALK = 10  # Trials.
 _FURTHEST_TIE = 256  # How far from the start peaks are tried, while their scores do not differ.
-_STEEP = 0.2  # As a share of the score, for a factor 2 in the peak.
+_SETTLED = 3  # A start that is further below the estimate is worth longer trials.
 _MOST_OF_A_RUNG = 5
 _NO_RATE = 1e-6  # Times the lowest peak. A trial at that rate stands for the untrained model.
 
@@ -43,8 +43,8 @@ class Ladder:
     def _keeps_the_start(self) -> bool:
         """Say whether two lengths leave the user's peak within the range."""
         evidence = self._evidence
-        _, low, high = evidence.estimate()
-        return len(evidence.learnt) > 1 and low <= evidence.start <= high
+        peak, low, high = evidence.estimate()
+        return len(evidence.learnt) > 1 and max(low, peak / _SETTLED) <= evidence.start <= high
 
     def _try(self, rung: Rung, wanted: float | None, kept_back: float = 0) -> bool:
         """Run a trial, unless it has been run or the cost does not allow it."""
@@ -71,8 +71,11 @@ class Ladder:
             kept_back = 0 if evidence.learnt else rung.cost  # For the untrained model.
             if not any(self._try(rung, peak, kept_back) for peak in self._next_peaks(rung, closest)):
                 break
-        if rung.has_a_score and not evidence.learnt and self.left >= rung.cost - 1e-9:
-            evidence.untrained, cost = self._run_trial(min(rung.results) * _NO_RATE, rung, False)
+        self._score_untrained(rung, rung)
+
+    def _score_untrained(self, rung: Rung, trial: Rung) -> None:
+        if rung.has_a_score and not self._evidence.learnt and self.left >= trial.cost - 1e-9:
+            rung.untrained, cost = self._run_trial(min(rung.results) * _NO_RATE, trial, False)
             self.left -= cost
 
     def _next_peaks(self, rung: Rung, closest: float) -> list[float]:
@@ -108,9 +111,11 @@ class Ladder:
         """Give a model that has learnt nothing in short trials one long one, at the highest peak that did no harm."""
         first = self._evidence.rungs[0]
         self._try(rung, max(each for each in first.results if first.excess(each) <= LEARNT))
+        steps = math.ceil(self._evidence.limits.steps_per_batch)
+        self._score_untrained(rung, Rung(steps, rung.val_batches, rung.cost - rung.steps + steps))
 
     def _bracket(self, rung: Rung) -> None:
-        """Try the likely best peak of that length, and then its neighbours until both are worse. The lower comes first."""
+        """Try the likely best peak of that length, and then its neighbours until both are worse."""
         if not rung.results and (self.left < 2 * rung.cost or not self._try(rung, self._evidence.peak_for(rung.steps))):
             return
         while len(rung.results) < _MOST_OF_A_RUNG:
@@ -126,8 +131,4 @@ class Ladder:
         peaks = [best / 2] * (below is None) + [best * 2] * (above is None)
         if len(rung.results) > 1 and max(map(rung.excess, rung.results)) < TIE:  # Perhaps the user's is as good.
             return [evidence.start * best / evidence.peak_for(evidence.limits.run_steps), *peaks]
-        return [each * each / best for each in peaks] if len(rung.results) > 2 and self._is_steep(rung) else peaks
-
-    def _is_steep(self, rung: Rung) -> bool:
-        """Say whether the best trial is far better than its neighbour, so that the best peak may lie far beyond it."""
-        return all(rung.excess(each) > _STEEP for each in filter(None, rung.neighbours()))
+        return peaks

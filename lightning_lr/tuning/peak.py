@@ -32,13 +32,15 @@ def find_peak(
     *,
     monitor: str | None = None,
     mode: Mode | None = None,
-    cost: Length = "25%",
+    cost: Length = "auto",
+    low: float | None = None,
+    high: float | None = None,
     apply: bool = True,
 ) -> PeakSearch:
     """Search for the best peak rate with short trials, each of which runs the whole schedule.
 
     To let the fit search by itself, give its rule `peak="auto"` instead. Every trial trains a copy of the model, from
-    the same weights, batches and random state. The search multiplies all scheduled groups by one factor. It prints a
+    the same weights, batches and random state. Your own rate stays unless another is clearly better. It prints a
     table of the trials and a verdict. If the Trainer is about to resume a run, it makes no search.
 
     Args:
@@ -52,6 +54,8 @@ def find_peak(
         mode: "min" or "max": the direction in which `monitor` is better. By default it follows from the metric.
         cost: The limit on all the work: a share of the run, steps, epochs, an amount in the unit of the rule's
             budget, or "auto" as for `AutoPeak`. A validation batch counts as a training batch.
+        low: No lower peak is tried or chosen.
+        high: No higher peak is tried or chosen.
         apply: Whether the next `trainer.fit` of this model uses the peak.
 
     Returns:
@@ -73,7 +77,7 @@ def find_peak(
         >>> rule.events[0]["peak"] == search.peak
         True
     """
-    options = AutoPeak(monitor, mode, cost)
+    options = AutoPeak(monitor, mode, cost, low=low, high=high)
     checks.flag("apply", apply)
     if not is_a(trainer, Trainer) or not is_a(internals.uncompiled(model), LightningModule):
         raise TypeError("find_peak takes the Trainer, then the model: find_peak(trainer, model, train, val).")

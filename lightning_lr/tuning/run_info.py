@@ -3,7 +3,7 @@
 import contextlib
 import math
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import Any
 
@@ -17,6 +17,7 @@ from lightning_lr.optim import kinds
 from lightning_lr.optim.snapshot import parameters_of
 from lightning_lr.trainer.adapters import other_callbacks, ranks
 from lightning_lr.trainer.adapters.other_callbacks import validates
+from lightning_lr.trainer.binding.peaks import PeakChoice, key_of
 from lightning_lr.trainer.fit.active_rule import ActiveRule
 from lightning_lr.trainer.fit.coordinator import Coordinator
 from lightning_lr.trainer.fit.fit import Fit
@@ -47,6 +48,9 @@ class RunInfo:
     validations: float  # In the whole run.
     seconds_per_step: float | None  # It is measured only under `max_time`.
     likely_steps: int | None = None  # Set if `EarlyStopping` is likely to end the run before its limit.
+    parts: dict[str, tuple[str, float]] = field(
+        default_factory=dict
+    )  # By key: the name and the peak of its highest group.
 
 
 class NoSearchNeeded(ValueError):
@@ -100,7 +104,7 @@ class _Surveyor(Driver):
 def run_info(rehearsal: Rehearsal) -> RunInfo:
     surveyor = _Surveyor(rehearsal.model, other_callbacks.max_time(rehearsal.trainer) is not None)
     with contextlib.suppress(Done):
-        rehearsal.trial(surveyor)
+        rehearsal.trial(surveyor, PeakChoice())
     if (fit := surveyor.fit) is None:
         raise NoStepError
     trained = int(fit.tracker.position.progress.step)
@@ -139,6 +143,7 @@ def run_info(rehearsal: Rehearsal) -> RunInfo:
         per_step={rule.meter.unit: each for rule, each in zip(fit.rules, consumption, strict=True) if rule.meter},
         callbacks=rehearsal.cast.all_callbacks,
         validations=_validations(rehearsal.trainer, fit, steps),
+        parts=_parts_of([rule for rule, _ in on_rate]),
         seconds_per_step=surveyor.seconds_per_step,
         likely_steps=likely if likely and likely < (steps or math.inf) else None,
     )
@@ -160,6 +165,15 @@ def _check_that_a_search_can_help(groups: list[dict[str, Any]], model: Lightning
     others = [each for each in model.parameters() if each.requires_grad and not is_lazy(each) and each.numel() > 1]
     if held == 1 and others and not model.automatic_optimization:
         raise NoSearchNeeded("The optimizer holds only a placeholder, as in Pyro's models, so there is no search.")
+
+
+def _parts_of(rules: list[ActiveRule]) -> dict[str, tuple[str, float]]:
+    groups = [
+        (key_of(rule.claim, slot), group)
+        for rule in rules
+        for slot, group in zip(rule.engine.binding.slots, rule.controller.groups, strict=True)
+    ]
+    return {key: (group.name, group.peak) for key, group in sorted(groups, key=lambda pair: pair[1].peak) if group.peak}
 
 
 def _consumption(rule: ActiveRule) -> float:

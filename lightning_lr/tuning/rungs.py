@@ -45,6 +45,7 @@ class Rung:
     val_batches: int
     cost: float  # Of one trial.
     results: dict[float, Result] = field(default_factory=dict)
+    untrained: Result | None = None  # In the first rung it has seen the same training batches too.
 
     @property
     def has_a_score(self) -> bool:
@@ -59,14 +60,6 @@ class Rung:
         """Return by what share a trial scored worse than the best."""
         best = self.results[self.best].score
         return (self.results[peak].score - best) / (abs(best) or 1)
-
-    def excess_between(self, peak: float) -> float:
-        """Return the same for any peak, from the trials on both sides of it. Beyond those it is infinite."""
-        for low, high in pairwise(sorted(self.results)):
-            if low <= peak <= high and self.excess(low) + self.excess(high) < math.inf:
-                share = math.log(peak / low) / math.log(high / low)
-                return (1 - share) * self.excess(low) + share * self.excess(high)
-        return math.inf
 
     def neighbours(self) -> tuple[float | None, float | None]:
         """Return the peaks just below and just above the best."""
@@ -106,13 +99,14 @@ def planned_rungs(limits: Limits) -> list[Rung]:
     least = min(TRUSTED_TRIAL / (1 - _VALIDATION_SHARE), limits.allowed / _FEWEST_TRIALS)
     rungs: list[Rung] = []
     for share in _COST_SHARES:
-        rung = _rung(limits, max(share * limits.allowed, least))
+        rung = rung_of(limits, max(share * limits.allowed, least))
         if not rungs or rung.steps >= 2 * rungs[-1].steps or rungs[-1].steps < rung.steps == limits.run_steps:
             rungs.append(rung)
     return rungs
 
 
-def _rung(limits: Limits, cost: float) -> Rung:
+def rung_of(limits: Limits, cost: float) -> Rung:
+    """Return the longest trial of that cost."""
     wanted = _VALIDATION_SHARE * cost / limits.steps_per_batch / max(len(limits.val_batches), 1)
     val_batches = int(min(max(wanted, 1), max(limits.val_batches, default=0)))
     val_cost = sum(min(each, val_batches) for each in limits.val_batches) * limits.steps_per_batch

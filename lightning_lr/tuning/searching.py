@@ -1,5 +1,6 @@
 """Runs one peak search, and tells the user what it costs and what it found."""
 
+import dataclasses
 import math
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from lightning_lr.report.peak_search import PeakSearch
 from lightning_lr.trainer.binding.peaks import PeakChoice
 from lightning_lr.trainer.rehearsal.rehearsal import Rehearsal
 from lightning_lr.trainer.reporter import say, warn
-from lightning_lr.tuning import cost, verdict
+from lightning_lr.tuning import cost, ratios, verdict
 from lightning_lr.tuning.evidence import Evidence
 from lightning_lr.tuning.interruptions import Interruptions
 from lightning_lr.tuning.ladder import Ladder
@@ -44,6 +45,8 @@ class _Search:
     def __init__(self, rehearsal: Rehearsal, options: AutoPeak, interruptions: Interruptions) -> None:
         self._rehearsal = rehearsal
         self._run = run = run_info(rehearsal)
+        self._bounds = options.low or 0, options.high or math.inf
+        self._factors: dict[str, float] = {}
         self._warnings: list[str] = []
         self._limits: Limits = cost.limits_for(options.cost, run, interruptions.seconds_allowed)
         self._planned = math.floor(self._limits.allowed + run.cost)
@@ -64,8 +67,12 @@ class _Search:
         with tqdm(desc="Peak search", total=self._planned, unit="step", leave=False, disable=hidden) as bar:
             trials = Trials(self._rehearsal, run, self._limits, self._scoring, self._interruptions, bar)
             found = self._conclude(trials, self._limits)
+        shared = found.peak or run.peak
+        peaks = self._peaks_of_parts(shared)
+        peak = max(peaks.values(), default=shared)
         search = PeakSearch(
-            peak=found.peak or run.peak,
+            peak=peak,
+            peaks=peaks,
             start=run.peak,
             trials=trials.listed,
             cost=math.ceil(trials.spent),
@@ -75,15 +82,35 @@ class _Search:
             warnings=[*self._warnings, *found.warnings],
             _several_rules=run.several_rules,
             verdict=found.verdict,
-            good_range=found.good_range,
-            applied=apply and found.peak is not None,
+            good_range=(found.good_range[0] * peak / shared, found.good_range[1] * peak / shared),
+            applied=apply and (found.peak is not None or bool(peaks)),
         )
-        return Searched(search, PeakChoice.of_search(search, self._rehearsal.model, trials.first_step), trials.wreck)
+        choice = PeakChoice.of_search(search, self._rehearsal.model, trials.first_step)
+        if search.applied:
+            choice = dataclasses.replace(choice, peak=shared, factors=self._factors)
+        return Searched(search, choice, trials.wreck)
+
+    def _peaks_of_parts(self, shared: float) -> dict[str, float]:
+        """Return each part's peak, if they no longer keep their ratios. No factor takes one across a bound."""
+        low, high = self._bounds
+        peaks = {}
+        for key, (name, launched) in self._run.parts.items() if self._factors else ():
+            own = launched * shared / self._run.peak
+            peaks[name] = min(max(own * self._factors.get(key, 1), min(low, own)), high)
+            self._factors[key] = peaks[name] / own
+        return peaks
 
     def _conclude(self, trials: Trials, limits: Limits) -> verdict.Conclusion:
-        evidence = Evidence(limits, self._run.peak)
+        parts = list(self._run.parts)
+        has_ratios = ratios.can_be_afforded(limits, len(parts))
+        allowed = limits.allowed * (1 - ratios.SHARE * has_ratios)
+        evidence = Evidence(limits._replace(allowed=allowed), self._run.peak, self._bounds)
         try:
             Ladder(evidence, trials.run).climb()
+            if has_ratios and evidence.learnt:
+                shared = verdict.conclude(evidence).peak or self._run.peak
+                left = min(self._planned - trials.spent, ratios.SHARE * limits.allowed)
+                self._factors = ratios.search(evidence, shared, parts, left, trials.run_with_factors)
         except NeedsWholeValidation:
             allowed = self._planned - trials.spent
             return self._conclude(trials, limits._replace(allowed=allowed, needs_whole_validation=True))

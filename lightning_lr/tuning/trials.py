@@ -3,6 +3,7 @@
 import math
 import time
 import traceback
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from tqdm.auto import tqdm
 
 from lightning_lr.control.saved_search import Trial
 from lightning_lr.trainer.adapters import ranks
+from lightning_lr.trainer.binding.peaks import PeakChoice
 from lightning_lr.trainer.rehearsal.original import Original
 from lightning_lr.trainer.rehearsal.rehearsal import Rehearsal
 from lightning_lr.trainer.reporter import say
@@ -79,11 +81,13 @@ class Trials:
             return None
         return f"Every trial blew up, down to a peak of {min(self._outcomes):.3g}, so the run would too."
 
-    def run(self, peak: float, rung: Rung, is_listed: bool) -> tuple[Result, float]:
+    def run(
+        self, peak: float, rung: Rung, is_listed: bool, factors: Mapping[str, float] | None = None
+    ) -> tuple[Result, float]:
         """Run one trial. Return its result, and what it has cost."""
         self._bar.set_postfix(peak=f"{peak:.3g}")
         began = time.monotonic()
-        outcome = self._outcome_of(peak, rung)
+        outcome = self._outcome_of(PeakChoice(peak=peak, factors=factors or {}), rung)
         spent = outcome.steps + outcome.val_batches * self._run.steps_per_batch
         self.spent += spent
         if not self._outcomes:
@@ -98,12 +102,15 @@ class Trials:
             raise OutOfTime
         return self._scoring.result(outcome), spent
 
-    def _outcome_of(self, peak: float, rung: Rung) -> Outcome:
+    def run_with_factors(self, peak: float, rung: Rung, factors: Mapping[str, float]) -> tuple[Result, float]:
+        return self.run(peak, rung, False, factors)
+
+    def _outcome_of(self, choice: PeakChoice, rung: Rung) -> Outcome:
         driver = TrialDriver(self._run, rung.steps, self._limits.run_steps, self._interruptions, self._bar.update)
         outcome = driver.outcome
         error = None
         try:
-            self._rehearsal.trial(driver, peak, rung.val_batches if self._scoring.needs_validation else 0)
+            self._rehearsal.trial(driver, choice, rung.val_batches if self._scoring.needs_validation else 0)
         except Exception as caught:
             error = caught
             outcome.is_wrecked = driver.has_spoiled_weights()

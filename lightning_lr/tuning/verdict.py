@@ -135,7 +135,7 @@ def _below_blow_ups(peak: float, evidence: Evidence) -> float:
 
 def _what_was_seen(evidence: Evidence) -> str:
     rung = min(evidence.scored, key=lambda each: each.results[each.best].score)
-    untrained = evidence.untrained
+    untrained = rung.untrained
     score = abs(rung.results[rung.best].score)
     before = "" if untrained is None or untrained.score == math.inf else f", against {abs(untrained.score):.4g} before"
     return (

@@ -63,7 +63,7 @@ def kept_rule(trainer: Trainer, configs: list[Any], options: dict[str, Any]) -> 
     named = {"plateau": Plateau(timing.monitor, strict=timing.strict)} if timing else {}
     rule = RuleSpec.of(options | named | {"schedule": translation}).rule
     if rule.cooldown is not None and "interval" not in options and not parse(rule.cooldown.length).unit:
-        in_steps = rule.cooldown._arguments | {
+        in_steps: Any = rule.cooldown._arguments | {
             "length": f"{rule.cooldown.length} steps"
         }  # Whatever the scheduler counts.
         rule = dataclasses.replace(rule, cooldown=Cooldown(**in_steps))

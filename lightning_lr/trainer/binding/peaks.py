@@ -2,13 +2,15 @@
 
 import math
 import weakref
-from collections.abc import Callable, Container
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Container, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from lightning_lr.control import saved_search
 from lightning_lr.control.plan import Place
 from lightning_lr.control.saved_search import SavedSearch
+from lightning_lr.optim.binding import Part, part_of
+from lightning_lr.optim.slots import Slot
 from lightning_lr.trainer.adapters import internals
 from lightning_lr.trainer.binding.claims import Claim
 from lightning_lr.trainer.checkpoint import Saved
@@ -25,6 +27,7 @@ class PeakChoice:
     search: SavedSearch | None = None
     model: Callable[[], object] | None = None  # A weak reference. With None, any model will do.
     first_step: Any = None  # That of the trials, to compare with the run's.
+    factors: Mapping[str, float] = field(default_factory=dict)  # On top of the peak, by `key_of` a part.
 
     @classmethod
     def of_search(cls, search: SavedSearch, model: object, first_step: Any = None) -> "PeakChoice":
@@ -42,6 +45,7 @@ class PeakChoice:
         """Scale the peaks of all rules. A resume keeps the peak of a search, unless the code now gives another."""
         for claim in claims:
             claim.binding.found_factor = 1.0
+            claim.binding.part_factors = {}
             if claim.rule.peak is not None:
                 claim.binding.set_highest_peak(claim.rule.peak, late)
         triples = zip(claims, found, searched_among([claim.rule for claim in claims]), strict=True)
@@ -53,6 +57,23 @@ class PeakChoice:
                 saved.rule.state.groups = [replace(group, launched=group.peak) for group in saved.rule.state.groups]
             else:
                 claim.binding.found_factor = factor
+                claim.binding.part_factors = self._part_factors(claim, saved, late)
+
+    def _part_factors(self, claim: Claim, saved: Saved | None, late: Container[Place]) -> dict[Part, float]:
+        """Return the factors of this choice, or those that give each part the peak that a search once gave it."""
+        slots = claim.binding.slots
+        if saved is None or saved.search is None or not saved.search.peaks or self.peak is not None:
+            return {part_of(each): self.factors.get(key_of(claim, each), 1.0) for each in slots} if self.factors else {}
+        earlier = {group.place: group for group in saved.rule.state.groups}
+        factors = {}
+        for slot, group in zip(slots, claim.binding.groups(), strict=True):
+            then = earlier.get(slot.place)
+            is_kept = then is not None and (
+                claim.rule.auto_peak or math.isclose(then.launched, group.launched, rel_tol=1e-7)
+            )
+            if then is not None and is_kept and group.peak and slot.place not in late:
+                factors[part_of(slot)] = then.peak / group.peak
+        return factors
 
     def _factor(self, searched: list[tuple[Claim, Saved | None]], late: Container[Place]) -> float:
         """Return the factor on the launched peaks of the rules that a search serves."""
@@ -76,13 +97,18 @@ class PeakChoice:
         }
 
 
+def key_of(claim: Claim, slot: Slot) -> str:
+    """Name what gets a factor of its own: each optimizer, each of its parts, and each rule that asks for a search."""
+    return repr((claim.key if claim.rule.auto_peak else None, *part_of(slot)))
+
+
 def _saved_factor(saved: Saved) -> float:
     return saved.loop.optional("found_factor", saved.loop.positive) or 1.0
 
 
 def _now_gives_a_peak(claim: Claim, saved: Saved) -> bool:
     """Say whether `peak=` has been given a number since a search set the saved run's peak."""
-    if claim.rule.peak is None or _saved_factor(saved) == 1:
+    if claim.rule.peak is None or (_saved_factor(saved) == 1 and not (saved.search and saved.search.peaks)):
         return False
     own_peaks = [slot.peak * slot.scale for slot in claim.binding.slots]
     return states.given_peak(saved.loop, claim.rule.peak, own_peaks) != claim.rule.peak

@@ -118,7 +118,7 @@ class Fit:
     def _record_choice(self) -> None:
         for rule, is_searched in zip(self.rules, searched_among([rule.rule for rule in self.rules]), strict=True):
             if self.choice.peak is not None and is_searched:
-                rule.controller.record("peak_searched", peak=self.choice.peak)
+                rule.controller.record("peak_searched", peak=(self.choice.search or self.choice).peak)
 
     def change_choice(self, choice: PeakChoice) -> None:
         """Take another peak, as if the run had begun with it. Call it before the first update."""

@@ -74,7 +74,7 @@ class Rehearsal:
     def __exit__(self, *error: object) -> None:
         self._cleanup.close()
 
-    def preview(self, driver: Driver, peak: float | None, ckpt_path: Any) -> None:
+    def preview(self, driver: Driver, choice: PeakChoice, ckpt_path: Any) -> None:
         """Begin a fit in this one process, on the host. `driver` must end it before the first batch."""
         with _unnoticed():
             model, callbacks = self.cast.copy(
@@ -83,9 +83,9 @@ class Rehearsal:
             if is_a(self.trainer.strategy, ModelParallelStrategy) and any(True for _ in model.parameters()):
                 silence(model, "configure_model")  # Sharding needs the other processes.
             stand_in = stand_ins.for_preview(self.trainer, [driver, *callbacks])
-            self._fit(stand_in, model, peak, None, ckpt_path)
+            self._fit(stand_in, model, choice, None, ckpt_path)
 
-    def trial(self, driver: Driver, peak: float | None = None, val_batches: int | None = None) -> None:
+    def trial(self, driver: Driver, choice: PeakChoice, val_batches: int | None = None) -> None:
         """Train until `driver` stops the run. `val_batches` limits each validation loader."""
         gc.collect()  # A Trainer and its model refer to each other, so only this frees the last trial's.
         real = self.trainer
@@ -105,7 +105,7 @@ class Rehearsal:
             stack.enter_context(self._data.read_by(stand_in, spread_over))
             if self.is_within_fit:
                 self._begin_loop_as_the_real_one(stand_in)
-            self._fit(stand_in, model, peak, self._val)
+            self._fit(stand_in, model, choice, self._val)
 
     def _takes_part_in(self, driver: Driver) -> Callable[[Callback], bool]:
         return lambda each: self.cast.changes_training(each) or (driver.is_whole_run and is_a(each, EarlyStopping))
@@ -130,8 +130,8 @@ class Rehearsal:
 
             early = Patch(stand_in.fit_loop, setup_data=setup_data)
 
-    def _fit(self, stand_in: Trainer, model: Any, peak: float | None, val: Any, ckpt: Any = None) -> None:
-        Coordinator.of(stand_in).choice = PeakChoice("rehearsal", peak)
+    def _fit(self, stand_in: Trainer, model: Any, choice: PeakChoice, val: Any, ckpt: Any = None) -> None:
+        Coordinator.of(stand_in).choice = PeakChoice("rehearsal", choice.peak, factors=choice.factors)
         self._first_draws.restore()
         with self._data.lent(tears_down=trials.in_trial(stand_in)) as datamodule:
             stand_in.fit(model, self._train, val, datamodule=datamodule, ckpt_path=ckpt)

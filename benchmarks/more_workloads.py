@@ -1,4 +1,4 @@
-"""Six more training runs, which the method of the peak search was not chosen on.
+"""Six more training runs, three of them on other projects' models.
 
 Beside the data of workloads.py, they use the weekly CO2 record of Mauna Loa (Keeling and Whorf), from statsmodels.
 """
@@ -153,7 +153,7 @@ class Forecast(Workload):
         return [load(train, self.batch, **shuffled, **options), load(held_out, 2 * self.batch, **options)]
 
 
-HELD_OUT = {
+MORE = {
     workload.name: workload
     for workload in (
         Workload("mixer", mnist, Mixer, SMOOTHED, "AdamW", 1024),
