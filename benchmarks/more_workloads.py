@@ -13,6 +13,7 @@ from sklearn import datasets
 from torch import nn
 from workloads import (
     CONTEXT,
+    OPTIMIZERS,
     SMOOTHED,
     SQUARED,
     Workload,
@@ -140,6 +141,8 @@ class Forecast(Workload):
 
         torch.manual_seed(seed)
         options = {"widths": [32, 64], "num_blocks": [1, 1], "optimizer": "adamw", "log_interval": -1}
+        if self.optimizer != "AdamW":
+            options["optimizer"] = lambda params, lr, **_: OPTIMIZERS[self.optimizer](params, lr)
         return NBeats.from_dataset(self.data()[0], **options, learning_rate=lr)
 
     def rule(self, **options):

@@ -1,116 +1,119 @@
-"""The peak search against the best of full runs, Lightning's lr_find and fixed rates.
+"""The peak search against the best of full runs, and against rivals that get as many steps. See README.md.
 
-Regret is a full run's final validation loss over that of the best peak. Name workloads to run only those. Each case's
-result is kept in build/peak, so several processes can share the work, and a last call without names sums it up.
+Name workloads to run only those. Each case's result is kept in build/peak, so several processes can share the work,
+and a last call without names sums it up.
 """
 
 import contextlib
+import dataclasses
 import io
 import json
-import os
 import statistics
 import sys
-import time
 from pathlib import Path
-from unittest import mock
 
 import reference
-from held_out_workloads import HELD_OUT
-from lightning.pytorch.tuner import Tuner
+import trial_table
 from matplotlib.figure import Figure
-from workloads import SEEDS, StopAtNaN, final_loss, set_up
+from new_workloads import NEW, MuonWithAdamW, Stopping
+from workloads import SEEDS, StopAtNaN, Workload, final_loss, set_up
 
-from lightning_lr import find_peak
+from lightning_lr import AutoPeak
 
 ROOT = Path(__file__).parents[1]
-PICTURE, RESULTS = ROOT / "docs" / "images" / "peak.png", ROOT / "build" / "peak"
-SEARCHES = ("auto", "200%", "25%", "25%, from 100 times too low", "25%, from 100 times too high")
-RIVALS = ("lr_find", "1e-3 (SGD 1e-2)", "the best of three full runs")
+PICTURE = ROOT / "docs" / "images" / "peak.png"
+RESULTS = ROOT / "build" / "peak"
+FAR = 128
+OURS = "the usual rate"
+RIVALS = ("usual rate", "Schedule-Free", "Prodigy")
+
+
+def plans(workload, seed):
+    """Return the start and the cost of each search. Those from far off are made for one seed."""
+    best = reference.best(workload, seed)[0]
+    usual = workload.usual_rates[0]
+    near = {OURS: (usual, "auto"), "the best peak": (best, "auto")}
+    cheap = {f"{name}, at 25%": (start, "25%") for name, (start, _) in near.items()}
+    far = {"128 times too low": (best / FAR, "auto"), "128 times too high": (best * FAR, "auto")}
+    return near | cheap | (far if seed == SEEDS[0] else {})
 
 
 def searched(workload, seed, start, cost):
-    trainer, model = workload.trainer(workload.rule()), workload.model(seed, start)
-    loaders, began = workload.loaders(seed), time.perf_counter()
+    """Return the run's loss and steps, and the search's steps and verdict."""
+    if not isinstance(workload, MuonWithAdamW | Stopping):
+        found, spent, _ = trial_table.Case(workload, seed).search(start, cost)
+        return reference.loss_at(workload, seed, found.peak or start), workload.steps, spent, found.verdict
+    rule = workload.rule(peak=AutoPeak(cost=cost))  # The tables hold neither ratios nor the length of a run.
+    trainer = workload.trainer(rule, StopAtNaN())
     with contextlib.redirect_stdout(io.StringIO()):
-        return find_peak(trainer, model, *loaders, cost=cost), time.perf_counter() - began
+        trainer.fit(workload.model(seed, start), *workload.loaders(seed))
+    return final_loss(trainer), trainer.global_step, rule.peak_search.cost, rule.peak_search.verdict
 
 
-def timed_run(workload, seed, peak):
-    trainer, model = workload.trainer(workload.rule(), StopAtNaN()), workload.model(seed, peak)
-    loaders, began = workload.loaders(seed), time.perf_counter()
-    trainer.fit(model, *loaders)
-    return final_loss(trainer), time.perf_counter() - began
-
-
-def range_test(workload, seed):
-    """Where it suggests nothing, the rate stays as it was."""
-    with contextlib.redirect_stderr(io.StringIO()), mock.patch.dict(os.environ, TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD="1"):
-        tuner, start = Tuner(workload.trainer()), workload.usual_rates[0]
-        model, loaders = workload.model(seed, start), workload.loaders(seed)
-        # It reloads a checkpoint of its own, in which N-BEATS keeps whole objects.
-        finder = tuner.lr_find(model, *loaders, update_attr=False)
-    return float(f"{finder.suggestion() or start:.2g}")
+def rival_of(workload, name, steps):
+    """Return the workload with that many steps, and with the rival's optimizer."""
+    changes_class = isinstance(workload, Stopping) or (isinstance(workload, MuonWithAdamW) and name != "usual rate")
+    fields = {each.name: getattr(workload, each.name) for each in dataclasses.fields(workload)}
+    fields |= {"name": f"{workload.name}, {name}, {steps} steps", "steps": steps}
+    if name != "usual rate":
+        fields["optimizer"] = name
+    return (Workload if changes_class else type(workload))(**fields)
 
 
 def measure(workload, seed):
-    (best_peak, best), usual = reference.best(workload, seed), workload.usual_rates[0]
-    plans = (usual, "auto"), (usual, "200%"), (usual, "25%"), (best_peak / 100, "25%"), (best_peak * 100, "25%")
-    case = {"workload": workload.name, "seed": seed, "best peak": best_peak}
-    for method, plan in zip(SEARCHES, plans, strict=True):
-        search, seconds = searched(workload, seed, *plan)
-        if method == "auto":
-            loss, case["seconds"] = timed_run(workload, seed, search.peak)
-            case["time over steps"] = seconds / (case["seconds"] * search.cost / workload.steps)
-        else:
-            loss = reference.loss_at(workload, seed, search.peak)
-        low, high = search.good_range
-        case[method] = {"regret": loss / best - 1, "verdict": search.verdict, "holds": low <= best_peak <= high}
-        case[method] |= {"peak": search.peak, "cost": search.cost / workload.steps}
-    three = [reference.loss_at(workload, seed, times * usual) for times in (0.3, 1, 3)]
-    losses = reference.loss_at(workload, seed, range_test(workload, seed)), three[1], min(three)
-    return case | {rival: {"regret": loss / best - 1} for rival, loss in zip(RIVALS, losses, strict=True)}
+    best = reference.best(workload, seed)[1]
+    case = {"workload": workload.name, "seed": seed}
+    for name, (start, cost) in plans(workload, seed).items():
+        loss, steps, spent, verdict = searched(workload, seed, start, cost)
+        harm = loss / reference.loss_at(workload, seed, start) - 1
+        case[name] = {"regret": loss / best - 1, "harm": harm, "cost": spent / steps, "verdict": verdict}
+        case[name]["all steps"] = round(steps + spent)
+    for name in RIVALS:
+        rival = rival_of(workload, name, case[OURS]["all steps"])
+        case[name] = {"regret": reference.loss_at(rival, seed, workload.usual_rates[0]) / best - 1}
+    return case
 
 
 def case_of(name, seed):
-    if not (path := RESULTS / f"{name} {seed}.json").exists():
+    path = RESULTS / f"{name} {seed}.json"
+    if not path.exists():
         path.write_text(json.dumps(measure(reference.EVERY_WORKLOAD[name], seed)))
     case = json.loads(path.read_text())
-    cells = [f"{case[each]['regret']:+.1%} {case[each].get('verdict', '')}".strip() for each in SEARCHES + RIVALS]
-    print(f"| {name} | {seed} | {case['best peak']:.2g} | {case['auto']['peak']:g}", *cells, sep=" | ", flush=True)
+    cells = [f"{each['regret']:+.1%} {each.get('verdict', '')}".strip() for each in list(case.values())[2:]]
+    print(f"| {name} | {seed}", *cells, sep=" | ", flush=True)
     return case
 
 
 def summarize(half, cases):
-    print(
-        f"\n| {half} | Median regret | Within 2%, of {len(cases)} | Over 20% | Clear | Clear, over 20% | Range holds |"
-    )
-    for method in SEARCHES + RIVALS:
-        regrets = [case[method]["regret"] for case in cases]
-        clear = [case[method] for case in cases if case[method].get("verdict") == "clear"]
-        counts = sum(each <= 0.02 for each in regrets), sum(each > 0.2 for each in regrets), len(clear)
-        trusted = sum(each["regret"] > 0.2 for each in clear), sum(each["holds"] for each in clear)
-        print(f"| {method} | {statistics.median(regrets):.1%}", *counts, *trusted, sep=" | ", end=" |\n")
-    print(f"The cost of auto: at most {max(case['auto']['cost'] for case in cases):.0%} of a run.")
-    ratios = sorted(round(case["time over steps"], 2) for case in cases if case["seconds"] >= 10)
-    print(f"Its time over that of its steps, in runs of 10 s or more: {ratios}")
+    print(f"\n| {half} | Median regret | Within 2% | Worst | Over 10% worse than the start | Mean cost |")
+    for method in list(cases[0])[2:]:
+        results = [case[method] for case in cases if method in case]
+        regrets = [each["regret"] for each in results]
+        within = f"{sum(each <= 0.02 for each in regrets)} of {len(regrets)}"
+        cells = [f"{statistics.median(regrets):.1%}", within, f"{max(regrets):.0%}"]
+        if method not in RIVALS:
+            cells.append(sum(each["harm"] > 0.1 for each in results))
+            cells.append(f"{statistics.fmean(each['cost'] for each in results):.0%}")
+        print(f"| {method if method in RIVALS else f'The search, from {method}'}", *cells, sep=" | ", end=" |\n")
 
 
 def draw(cases):
-    figure, shown = Figure(figsize=(7, 3.4), layout="constrained"), ("auto", "25%", *RIVALS)
+    figure = Figure(figsize=(7, 3), layout="constrained")
     axes = figure.subplots()
-    for held_out, label, offset in ((False, "used to choose the method", -0.13), (True, "held out", 0.13)):
+    for is_new, label, offset in ((False, "used to choose the method", -0.13), (True, "held out", 0.13)):
         points = [
-            (100 * min(case[method]["regret"], 5), row + offset)
+            (100 * max(min(case[method]["regret"], 5), -0.5), row + offset)
             for case in cases
-            for row, method in enumerate(shown)
-            if (case["workload"] in HELD_OUT) == held_out
+            for row, method in enumerate((OURS, *RIVALS))
+            if (case["workload"] in NEW) == is_new
         ]
         axes.scatter(*zip(*points, strict=True), alpha=0.7, label=label)
     axes.axvline(2, color="0.5", linestyle=":")
     axes.set_xscale("symlog", linthresh=2)
-    ticks = [-2, 0, 2, 5, 20, 100, 500]
+    ticks = [-20, -5, -2, 0, 2, 5, 20, 100, 500]
     axes.set_xticks(ticks, [*map(str, ticks[:-1]), "500+"])
-    axes.set(yticks=range(len(shown)), yticklabels=shown, xlabel="final validation loss over the best, in percent")
+    axes.set_yticks(range(len(RIVALS) + 1), ['peak="auto"', *RIVALS])
+    axes.set_xlabel("final validation loss over that of the best peak, in percent")
     axes.invert_yaxis()
     axes.grid(alpha=0.25)
     axes.legend(fontsize=8)
@@ -120,10 +123,9 @@ def draw(cases):
 if __name__ == "__main__":
     set_up()
     RESULTS.mkdir(parents=True, exist_ok=True)
-    print("| Workload | Seed | Best peak | Found by auto", *SEARCHES, *RIVALS, sep=" | ")
     cases = [case_of(name, seed) for name in sys.argv[1:] or reference.EVERY_WORKLOAD for seed in SEEDS]
-    for half, held_out in (("Used to choose the method", False), ("Held out", True)):
-        if own := [case for case in cases if (case["workload"] in HELD_OUT) == held_out]:
+    for half, is_new in (("Used to choose the method", False), ("Held out", True)):
+        if own := [case for case in cases if (case["workload"] in NEW) == is_new]:
             summarize(half, own)
     if not sys.argv[1:]:
         draw(cases)

@@ -24,7 +24,7 @@ from sklearn import datasets
 from torch import nn
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler, SequentialSampler, TensorDataset
 
-from lightning_lr import Linear, ScheduleCallback
+from lightning_lr import Constant, Linear, ScheduleCallback
 
 SEEDS = (0, 1)
 PRETRAINED = "sentence-transformers/all-MiniLM-L6-v2"
@@ -216,6 +216,8 @@ class Workload:
         return Task(self, seed, lr)
 
     def rule(self, **options):
+        if self.optimizer == "Schedule-Free":
+            return ScheduleCallback(Constant(warmup="2%"), **options)
         return rule(**options)
 
     def loaders(self, seed):

@@ -163,7 +163,7 @@ class ScheduleFlags(_Base):  # type: ignore[misc, valid-type]
 
         if options["ckpt_path"] is not None:
             self.parser.exit(2, "error: find_peak cannot start from a checkpoint. Give --ckpt_path=null.\n")
-        options = {name: options[name] for name in ("monitor", "mode", "cost")}
+        options = {name: options[name] for name in ("monitor", "mode", "cost", "low", "high")}
         try:
             if output is not None:
                 drawing.check_can_save(output)
@@ -217,7 +217,9 @@ def _find_peak_arguments(
     self: Any,
     monitor: str | None = None,
     mode: Mode | None = None,
-    cost: int | float | str = "25%",
+    cost: int | float | str = "auto",
+    low: float | None = None,
+    high: float | None = None,
     output: str | None = None,
     ckpt_path: str | None = None,
     weights_only: bool | None = None,
@@ -228,6 +230,8 @@ def _find_peak_arguments(
         monitor: The logged metric that scores a trial.
         mode: min or max, for that metric. By default it follows from the metric.
         cost: The limit on the work, as a share of the run, in steps, or auto.
+        low: No lower peak is tried or chosen.
+        high: No higher peak is tried or chosen.
         output: A .png, .svg or .csv file to write.
         ckpt_path: Accepted as null, so that a config saved by fit can be given.
         weights_only: Accepted likewise. It has no effect here.

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import NamedTuple
 
 from lightning_lr.tuning.rungs import TIE, TRUSTED_TRIAL, Limits, Result, Rung
@@ -12,6 +13,7 @@ MANY_PASSES = 20  # Over the training data. From here on a run may overfit.
 
 _OVERFIT_DRIFT = 0.7
 _EARLY_PHASE = 100  # Steps. The best peak of a shorter trial is as often below the run's as above it.
+_STEADY = 3  # Trials.
 _FITS_BETTER = 0.05  # As a share of the training loss.
 _REACH = 1.7  # The factor by which the estimate may be off, from trials of a fifth of the run.
 _REACH_GROWTH = 0.25  # It grows as the ratio of the lengths to this power.
@@ -49,7 +51,8 @@ class Evidence:
             return any(each.loss_fell and _beats(each, lowest) for each in best)
         if rung is self.rungs[0]:
             is_blind = all(each.score == untrained.score for each in best)  # As an accuracy that is perfect may be.
-            return any(_beats(each, untrained) or (is_blind and _fits_better(each, untrained)) for each in best)
+            is_better = any(_beats(each, untrained) or (is_blind and _fits_better(each, untrained)) for each in best)
+            return is_better or _improves_steadily(rung, untrained)
         return any(_scores_better(each, untrained) and (each.loss_fell or _beats(each, lowest)) for each in best)
 
     @property
@@ -83,6 +86,8 @@ class Evidence:
         peak = self.peak_for(self.limits.run_steps)
         carried = peak / rung.lowest_point()
         alike = [each * carried for each in rung.results if rung.excess(each) < TIE]
+        if rung.steps < _EARLY_PHASE:  # Such trials are no reason to lower a peak that won at another length.
+            alike += [each.best for each in self.learnt[:-1] if peak < each.best == self.start]
         reach = _REACH * max(self.limits.run_steps / rung.steps / 5, 1) ** _REACH_GROWTH
         reach *= _EARLY_REACH ** ((rung.steps < _EARLY_PHASE) + 2 * (rung.steps < 2 * TRUSTED_TRIAL))
         return Estimate(*map(self.within_bounds, (peak, min(peak / reach, *alike), max(peak * reach, *alike))))
@@ -101,3 +106,10 @@ def _beats(result: Result, other: Result) -> bool:
         return result.loss_fell
     fit = other.train_loss - result.train_loss
     return _scores_better(result, other) and (fit == 0 or fit > TIE * abs(other.train_loss))
+
+
+def _improves_steadily(rung: Rung, untrained: Result) -> bool:
+    """Say whether each step from the untrained model up to the best peak scores better, which chance seldom does."""
+    way_up = [untrained, *(each for peak, each in sorted(rung.results.items()) if peak <= rung.best)]
+    is_steady = all(higher.score < lower.score for lower, higher in pairwise(way_up))
+    return len(way_up) > _STEADY and is_steady and _scores_better(way_up[-1], untrained)

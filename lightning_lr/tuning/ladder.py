@@ -68,13 +68,16 @@ class Ladder:
         evidence = self._evidence
         self._try(rung, self._first)
         while 0 < len(rung.results) < _LONGEST_WALK:
-            kept_back = 0 if evidence.learnt else rung.cost  # For the untrained model.
+            if len(rung.results) > 1:
+                self._score_untrained(rung, rung)
+            kept_back = 0 if evidence.learnt or rung.untrained else rung.cost  # For the untrained model.
             if not any(self._try(rung, peak, kept_back) for peak in self._next_peaks(rung, closest)):
                 break
         self._score_untrained(rung, rung)
 
     def _score_untrained(self, rung: Rung, trial: Rung) -> None:
-        if rung.has_a_score and not self._evidence.learnt and self.left >= trial.cost - 1e-9:
+        is_needed = rung.has_a_score and rung.untrained is None and not self._evidence.learnt
+        if is_needed and self.left >= trial.cost - 1e-9:
             rung.untrained, cost = self._run_trial(min(rung.results) * _NO_RATE, trial, False)
             self.left -= cost
 
@@ -89,10 +92,11 @@ class Ladder:
         peaks = []
         if rung.excess(highest) <= LEARNT and self._is_worth_passing(rung, highest, is_learning):
             peaks.append(higher)
-        if rung.excess(lowest) <= LEARNT and self._is_worth_passing(rung, lowest, is_learning):
+        ties_below = rung.excess(lowest) <= LEARNT and self._is_worth_passing(rung, lowest, is_learning)
+        may_all_be_chance = not is_learning and not any(each.loss_fell for each in rung.results.values())
+        is_worth_descending = ties_below or (may_all_be_chance and lowest > self._first / _FURTHEST_TIE)
+        if is_worth_descending and not rung.has_hardly_moved(lowest):
             peaks.append(lower)
-        if not is_learning and not any(each.loss_fell for each in rung.results.values()):
-            peaks += [lower] * (lowest > self._first / _FURTHEST_TIE)  # Far too high, the best of them is chance.
         gaps = [
             each for each in rung.neighbours() if each and abs(math.log(each / rung.best)) > math.log(closest * 1.1)
         ]
@@ -105,14 +109,18 @@ class Ladder:
             return True
         if is_learning or (all(rung.results[each].loss_fell for each in ties) and len(ties) > 2):
             return end == rung.best and len(ties) < 3
-        return 1 / _FURTHEST_TIE < end / self._first < _FURTHEST_TIE
+        return 1 / _FURTHEST_TIE < end / self._first < _FURTHEST_TIE or rung.has_hardly_moved(end)
 
     def _look_longer(self, rung: Rung) -> None:
-        """Give a model that has learnt nothing in short trials one long one, at the highest peak that did no harm."""
+        """Give a model that has learnt nothing in short trials one long one, near the highest harmless peak."""
         first = self._evidence.rungs[0]
-        self._try(rung, max(each for each in first.results if first.excess(each) <= LEARNT))
+        harmless = max(each for each in first.results if first.excess(each) <= LEARNT)
+        margin = _FIRST_STRIDE if harmless < max(first.results) else 1
+        self._try(rung, max(harmless / margin, min(harmless, self._first)))
         steps = math.ceil(self._evidence.limits.steps_per_batch)
         self._score_untrained(rung, Rung(steps, rung.val_batches, rung.cost - rung.steps + steps))
+        if not self._evidence.learnt and rung.gain() > 0:  # A hint, which a higher peak may bear out.
+            self._try(rung, rung.best * _FIRST_STRIDE)
 
     def _bracket(self, rung: Rung) -> None:
         """Try the likely best peak of that length, and then its neighbours until both are worse."""

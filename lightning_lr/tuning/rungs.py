@@ -13,6 +13,7 @@ _COST_SHARES = (1 / 80, 1 / 20, 1 / 5)  # Of one trial, for each length.
 _FEWEST_TRIALS = 8
 _VALIDATION_SHARE = 1 / 6  # Of a trial's cost, at most.
 _STREAM = 10  # Batches. A guess at a validation set that has no length.
+_UNMOVED = 0.002  # As a share of the untrained model's score and loss.
 _CLIFF = 10  # Times the best score.
 
 
@@ -70,6 +71,19 @@ class Rung:
     def is_a_cliff(self, peak: float) -> bool:
         """Say whether a trial has blown up, even if its score is finite."""
         return self.excess(peak) > _CLIFF
+
+    def gain(self) -> float:
+        """Return by what share the best trial scored better than the untrained model, or 0 if that is not known."""
+        if self.untrained is None or not self.has_a_score:
+            return 0
+        return (self.untrained.score - self.results[self.best].score) / (abs(self.untrained.score) or 1)
+
+    def has_hardly_moved(self, peak: float) -> bool:
+        """Say whether a trial has left the model as it was, so that no lower peak can do better."""
+        if self.untrained is None:
+            return False
+        pairs = zip(self.results[peak][:2], self.untrained[:2], strict=True)
+        return all(math.isclose(*pair, rel_tol=_UNMOVED) for pair in pairs)
 
     def lowest_point(self) -> float:
         """Return the lowest point of a parabola through the best trial and its two neighbours."""

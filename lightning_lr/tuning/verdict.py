@@ -114,10 +114,11 @@ def conclude(evidence: Evidence) -> Conclusion:
     rung = evidence.learnt[-1]
     doubts = [doubt for doubt in DOUBTS if doubt.holds(evidence)]
     peak, low, high = evidence.estimate()
-    if doubts:
-        low, high = map(evidence.within_bounds, (low / _DOUBTFUL_REACH, high * _DOUBTFUL_REACH))
-    verdict = doubts[0].verdict if doubts else "clear"
     end = "highest" if rung.best == max(rung.results) else "lowest"
+    sides = {side for doubt in doubts for side in ([end] if doubt.verdict == "edge" else ["lowest", "highest"])}
+    low = evidence.within_bounds(low / _DOUBTFUL_REACH) if "lowest" in sides else low
+    high = evidence.within_bounds(high * _DOUBTFUL_REACH) if "highest" in sides else high
+    verdict = doubts[0].verdict if doubts else "clear"
     words = {"best": rung.best, "steps": rung.steps, "passes": evidence.limits.passes, "end": end}
     warnings = [doubt.words.format(**words) for doubt in doubts]
     if low <= evidence.start <= high:
