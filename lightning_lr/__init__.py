@@ -8,6 +8,7 @@ from lightning_lr.control.auto_peak import AutoPeak
 from lightning_lr.control.budget import Budget
 from lightning_lr.control.cooldown import Cooldown
 from lightning_lr.control.plateau import Plateau
+from lightning_lr.integrations import safe_globals
 from lightning_lr.optim.combined import CombinedOptimizer
 from lightning_lr.optim.muon import muon_split
 from lightning_lr.optim.param_groups import param_groups
@@ -24,6 +25,7 @@ from lightning_lr.upgrades import pickles
 # LightningCLI knows a class by its short name only once it is imported, so these cannot always wait until they are
 # used. Our own command needs none of them, and would take several times as long to start.
 if TYPE_CHECKING or not integrations.is_our_command():
+    from lightning_lr.auto.callback import AutoLR
     from lightning_lr.trainer.callback import ScheduleCallback
     from lightning_lr.trainer.module import ScheduleMixin, with_schedule
     from lightning_lr.trainer.recovery import DivergenceRecovery
@@ -33,10 +35,11 @@ if TYPE_CHECKING:
     from lightning_lr.report.dry_run import preview
     from lightning_lr.tuning.peak import find_peak
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "WSD",
+    "AutoLR",
     "AutoPeak",
     "Budget",
     "Chain",
@@ -71,10 +74,12 @@ __all__ = [
     "muon_split",
     "param_groups",
     "preview",
+    "safe_globals",
     "with_schedule",
 ]
 
 _ON_DEMAND = {
+    "AutoLR": "auto.callback",
     "DivergenceRecovery": "trainer.recovery",
     "ScheduleCallback": "trainer.callback",
     "ScheduleMixin": "trainer.module",

@@ -20,6 +20,7 @@ from lightning_lr.compat.base import DropIn
 from lightning_lr.compat.paddle import LearningRateDecay, LearningRateEpochDecay
 from lightning_lr.control.cooldown import Cooldown
 from lightning_lr.control.plateau import Plateau
+from lightning_lr.extras import require
 from lightning_lr.optim.scheduler import ScheduledLR
 from lightning_lr.schedules import checks
 from lightning_lr.schedules.base import Schedule
@@ -76,6 +77,32 @@ def given_options(config: Any) -> dict[str, Any]:
     """The arguments of `ScheduleCallback` that a parsed config sets."""
     options = {name: built((config if name in _PARTS else config[OPTIONS]).get(name)) for name in DEFAULTS}
     return {name: value for name, value in options.items() if value not in (None, DEFAULTS[name])}
+
+
+def options_in_config(text: bytes) -> dict[str, Any]:
+    """Return the arguments of `ScheduleCallback` that a config for `fit` sets. Its other sections are not read."""
+    try:
+        config = yaml.safe_load(text)
+    except (RecursionError, yaml.YAMLError) as error:
+        raise ValueError(f"it is no YAML. {error}") from None
+    config = config if isinstance(config, dict) else {}
+    config = config | config["fit"] if isinstance(config.get("fit"), dict) else config
+    names = [*_PARTS, OPTIONS]
+    ours = {key: value for key, value in config.items() if str(key).partition(".")[0] in names}
+    for key in config.keys() - ours.keys() - {"scheduler"}:
+        if nearest := checks.suggestion(str(key), names, cutoff=0.85):
+            raise ValueError(f"{key!r} is not known.{nearest}")
+    check_nesting(ours)
+    jsonargparse = require("jsonargparse", "cli")
+    parser = jsonargparse.ArgumentParser(exit_on_error=False)
+    add_flags(parser)
+    try:
+        options = given_options(parser.parse_object(ours))
+    except jsonargparse.ArgumentError as error:
+        raise ValueError(cause(str(error), ours)) from None
+    if not options:
+        raise ValueError(f"it sets none of {', '.join(names)}.")
+    return options
 
 
 def built(setting: Any) -> Any:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from lightning_lr.optim.snapshot import with_inner
@@ -22,3 +23,10 @@ def is_in_train_mode(optimizer: Any) -> bool:
 
 def finds_its_own_rate(group: dict[str, Any]) -> bool:
     return any(keys <= group.keys() for keys in _DISTANCE_ESTIMATES)
+
+
+def is_a_placeholder(groups: list[dict[str, Any]], model: Any) -> bool:
+    """Say whether the groups hold one dummy number while the model trains in its own way, as Pyro's models do."""
+    held = sum(each.numel() for group in groups for each in group["params"] if not is_lazy(each))
+    others = [each for each in model.parameters() if each.requires_grad and not is_lazy(each) and each.numel() > 1]
+    return held == 1 and bool(others) and not model.automatic_optimization

@@ -15,6 +15,7 @@ from lightning_lr.schedules import checks
 from lightning_lr.schedules.value import PICKLED, KeepsCode
 from lightning_lr.trainer import checkpoint
 from lightning_lr.trainer.adapters import internals, other_callbacks
+from lightning_lr.trainer.copies import Copies
 from lightning_lr.trainer.fit import hyperparameters
 from lightning_lr.trainer.fit.coordinator import Coordinator
 from lightning_lr.trainer.options import Origin, RuleOptions, RuleSpec, specs_in
@@ -30,10 +31,17 @@ else:  # Lightning installs itself under two names, and each checks for its own 
     class EitherCallback(*other_callbacks.under_both_names(Callback)): ...
 
 
-class ScheduleCallback(KeepsCode, RuleOptions, EitherCallback):
+class RuleChooser(EitherCallback):
+    """A callback that may add a rule in `on_fit_start`. It stays ahead of the others, and takes part in rehearsals."""
+
+    chooses_a_rule = True
+
+
+class ScheduleCallback(Copies, KeepsCode, RuleOptions, EitherCallback):
     __doc__ = RuleOptions.__doc__
 
     state_key = checkpoint.KEY_PREFIX  # Not a property, because Lightning reads it for every hook of every step.
+    _may_go_without_a_search = False  # Whether a search that is refused leaves the optimizer's rate, with a line.
 
     def _post_init(self) -> None:
         self.state_key = self._rule.state_key(self._rule.optimizer)
@@ -45,7 +53,7 @@ class ScheduleCallback(KeepsCode, RuleOptions, EitherCallback):
         options = dict(self._spec.options)
         translation = vars(options.pop("schedule")) if isinstance(options.get("schedule"), Translation) else None
         pickled = {"options": options, "translation": translation, "origin": spec.origin, "optimizer": spec.optimizer}
-        inner = ("_spec", "_coordinator", "state_key")
+        inner = ("_spec", "_coordinator", "state_key", *Copies.ATTRIBUTES)
         return {name: value for name, value in vars(self).items() if name not in inner} | {PICKLED: pickled}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -59,15 +67,20 @@ class ScheduleCallback(KeepsCode, RuleOptions, EitherCallback):
     @property
     def events(self) -> list[Event]:
         """Plain records of what moved the value, each with its `kind`, `step` and `epoch`."""
-        return self._coordinator.events_of(self)
+        return self._coordinator.events_of(self) if self._coordinator.claims else self._events_before_a_fit()
+
+    def _events_before_a_fit(self) -> list[Event]:
+        return self._coordinator.events_of(self) or self._outcome_of_a_copy.events
 
     @property
     def peak_search(self) -> "PeakSearch | None":
         """The result of the search for this run's peak, or None if there was none. A resumed run has the saved one."""
         search = self._coordinator.search_of(self)
+        if search is None and not self._coordinator.claims:
+            search = self._outcome_of_a_copy.peak_search
         if search is None:
             return None
-        found: PeakSearch = _on_demand("report.peak_search").PeakSearch(**vars(search))
+        found: PeakSearch = on_demand("report.peak_search").PeakSearch(**vars(search))
         return found
 
     def start_cooldown(self) -> None:
@@ -129,7 +142,7 @@ class ScheduleCallback(KeepsCode, RuleOptions, EitherCallback):
         else:
             other_callbacks.place(trainer, self)
             if self._searches_in(trainer):
-                _on_demand("tuning.auto").prepare(trainer)
+                on_demand("tuning.auto").prepare(trainer)
 
     def _searches_in(self, trainer: Trainer) -> bool:
         wanted = any(spec.rule.auto_peak for _, spec in specs_in(trainer))
@@ -140,7 +153,7 @@ class ScheduleCallback(KeepsCode, RuleOptions, EitherCallback):
         self._coordinator = Coordinator.of(trainer)
         self._coordinator.bind(self)
         if self._searches_in(trainer) or self._coordinator.choice.source == "search":
-            _on_demand("tuning.auto").join_the_fit(trainer)
+            on_demand("tuning.auto").join_the_fit(trainer)
 
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -193,6 +206,7 @@ class ScheduleCallback(KeepsCode, RuleOptions, EitherCallback):
     @override
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._coordinator.finish()
+        self._tell_the_originals(trainer)
 
     @override
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
@@ -222,8 +236,8 @@ class ScheduleCallback(KeepsCode, RuleOptions, EitherCallback):
         self._coordinator.load_checkpoint(checkpoint, for_training=trainer.state.fn == "fit")
 
 
-def _on_demand(name: str) -> Any:
-    """Import the search or its report. They build on this layer, and most runs need neither."""
+def on_demand(name: str) -> Any:
+    """Import a part that builds on this layer, or that most runs do not need."""
     return importlib.import_module(f"lightning_lr.{name}")
 
 

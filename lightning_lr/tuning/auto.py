@@ -66,6 +66,10 @@ def _search_if_fresh(trainer: Trainer, before_early_read: Moment | None) -> Sear
             return _search(trainer, wanted.pop() or AutoPeak(), before_early_read)
         except (NoStepError, NoSearchNeeded) as reason:
             say(str(reason))
+        except ValueError as reason:
+            if not any(callback._may_go_without_a_search for callback, _ in specs_in(trainer)):
+                raise
+            say(f"There is no peak search, so the optimizer's rate stays. {reason}")
     return None
 
 

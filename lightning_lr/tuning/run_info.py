@@ -9,7 +9,6 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import EarlyStopping
-from torch.nn.parameter import is_lazy
 
 from lightning_lr.control import describe
 from lightning_lr.control.plateau import Plateau
@@ -161,9 +160,7 @@ def _validations(real: Trainer, fit: Fit, steps: int | None) -> float:
 def _check_that_a_search_can_help(groups: list[dict[str, Any]], model: LightningModule) -> None:
     if any(map(kinds.finds_its_own_rate, groups)):
         raise NoSearchNeeded("This optimizer finds its own rate, so no search is needed, and its lr stays as it is.")
-    held = sum(each.numel() for group in groups for each in group["params"] if not is_lazy(each))
-    others = [each for each in model.parameters() if each.requires_grad and not is_lazy(each) and each.numel() > 1]
-    if held == 1 and others and not model.automatic_optimization:
+    if kinds.is_a_placeholder(groups, model):
         raise NoSearchNeeded("The optimizer holds only a placeholder, as in Pyro's models, so there is no search.")
 
 

@@ -375,3 +375,8 @@ def stores_keys_as_files(logger: object) -> bool:
     """Say whether a logger uses each key as a path, as MLflow's file store does."""
     uri = getattr(logger, "_tracking_uri", None)
     return isinstance(uri, str) and (uri.startswith("file:") or (":" not in uri and uri != "databricks"))
+
+
+def request_train_loader(trainer: Trainer) -> Any:
+    """Return the training loaders as the user gives them, without setting the loop up."""
+    return trainer.fit_loop._data_source.dataloader()

@@ -174,3 +174,14 @@ def refuse_hidden_state(trainer: Trainer, feature: str) -> None:
             f"{feature} does not work under {type(trainer.strategy).__name__}, which keeps the gradients and the "
             "optimizer's state to itself. Use ddp or FSDP2, or leave it out."
         )
+
+
+def chooses_a_rule(callback: Callback) -> bool:
+    return getattr(callback, "chooses_a_rule", False)
+
+
+def put_first(trainer: Trainer, callback: Callback) -> None:
+    """Put a callback ahead of all others, except those that choose a rule."""
+    others = [other for other in callbacks_of(trainer) if other is not callback]
+    ahead = list(filter(chooses_a_rule, others))
+    set_callbacks(trainer, [*ahead, callback, *(other for other in others if not chooses_a_rule(other))])

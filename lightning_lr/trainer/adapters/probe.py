@@ -17,6 +17,7 @@ Feature = Literal[
     "ending a run",
     "a cooldown branch",
     "DivergenceRecovery",
+    "AutoLR",
     "preview",
     "the peak search",
 ]
@@ -70,6 +71,7 @@ NEEDS: dict[Feature, tuple[str, ...]] = {
         f"{_EPOCH_LOOP}.manual_optimization.optim_step_progress.total.completed",
         *_AVERAGES,
     ),
+    "AutoLR": ("Trainer._checkpoint_connector._loaded_checkpoint", "Trainer.fit_loop._data_source.dataloader"),
     "preview": (
         "Trainer._accelerator_connector.is_distributed",
         "Trainer._accelerator_connector.use_distributed_sampler",

@@ -24,10 +24,8 @@ _PROGRESS = {"last_epoch", "base_lrs", "base_values", "verbose"}  # These say no
 
 class CannotFollow(ValueError):
     def __init__(self, scheduler: object, reason: str) -> None:
-        super().__init__(
-            f"The module's {type(scheduler).__name__} cannot be followed, since {reason}. Give ScheduleCallback a "
-            "schedule and replace_scheduler=True."
-        )
+        self.cause = f"The module's {type(scheduler).__name__} cannot be followed, since {reason}."
+        super().__init__(f"{self.cause} Give ScheduleCallback a schedule and replace_scheduler=True.")
 
 
 class KeptSchedulers:

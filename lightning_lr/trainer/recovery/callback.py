@@ -109,8 +109,7 @@ class DivergenceRecovery(EitherCallback):
         """Go first among the callbacks, so that a rewind is done before the others see the end of a batch."""
         if stage == "fit":
             other_callbacks.refuse_hidden_state(trainer, "DivergenceRecovery")
-            others = [other for other in other_callbacks.callbacks_of(trainer) if other is not self]
-            other_callbacks.set_callbacks(trainer, [self, *others])
+            other_callbacks.put_first(trainer, self)
 
     @override
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -119,13 +118,18 @@ class DivergenceRecovery(EitherCallback):
             probe.require("with_schedule", trainer)
             ScheduleCallback()._join(trainer)
 
-    @override
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        probe.require("DivergenceRecovery", trainer)
+    @staticmethod
+    def _check(trainer: Trainer) -> None:
+        other_callbacks.refuse_hidden_state(trainer, "DivergenceRecovery")
         if any(isinstance(optimizer, LBFGS) for optimizer in trainer.optimizers):
             raise ValueError(
                 "DivergenceRecovery cannot skip a step of LBFGS, which moves many times in one: leave it out."
             )
+
+    @override
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        probe.require("DivergenceRecovery", trainer)
+        self._check(trainer)
         if not pl_module.automatic_optimization and self._options.rewind_on_loss is None:
             say(
                 "Under manual optimization, DivergenceRecovery skips bad gradients and rewinds weights that are not "

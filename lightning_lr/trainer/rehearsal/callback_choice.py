@@ -21,7 +21,8 @@ _SHAPE_THE_PLAN = (GradientAccumulationScheduler, Timer, StochasticWeightAveragi
 
 
 def shapes_the_plan(callback: Callback) -> bool:
-    return isinstance(callback, RuleOptions) or any(is_a(callback, cls) for cls in _SHAPE_THE_PLAN)
+    is_ours = isinstance(callback, RuleOptions) or other_callbacks.chooses_a_rule(callback)
+    return is_ours or any(is_a(callback, cls) for cls in _SHAPE_THE_PLAN)
 
 
 def changes_training(callback: Callback) -> bool:
