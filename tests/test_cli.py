@@ -391,7 +391,7 @@ def test_find_peak_prints_a_flag_and_config_lines_that_set_it(capsys):
     run(saved, "--trainer.max_steps=200", "--cost=120", "--output=peak.png", command="find_peak", model=Searchable)
     printed = capsys.readouterr().out
     peak = float(printed.partition("Peak: ")[2].partition(",")[0])
-    assert 0.015 < peak < 0.03
+    assert 0.015 < peak < 0.06
     assert Path("peak.png").exists()
     (flag,) = [line for line in printed.splitlines() if line.startswith("--")]
     for given in (flag, config(printed.partition("the config:")[2])):

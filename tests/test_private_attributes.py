@@ -116,6 +116,6 @@ def test_every_private_attribute_is_listed_and_lightnings_are_kept_in_their_file
     source = [(path, node) for path, node in nodes(PACKAGE) if path.name not in ("pickles.py", "probe.py")]
     found = {(path, name) for path, name in private_attributes(source) if name not in conventions}
     lightnings = {(path, name) for path, name in found if name not in OF_OTHER_LIBRARIES}
-    assert {name for _, name in lightnings} == probed
+    assert {name for _, name in lightnings} == probed - {"_model"}  # We use that name too.
     assert {name for _, name in found} >= OF_OTHER_LIBRARIES - {"_buffers"}  # We use that name too.
     assert {path.parent.name for path, _ in lightnings} == {"adapters", "workarounds"}

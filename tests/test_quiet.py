@@ -32,7 +32,7 @@ def requeued_after_its_end():
 
 
 RUNS = {
-    "early stopping": (lambda: fit(rule(), EarlyStopping("val_loss", patience=1), max_epochs=50), 8),
+    "early stopping": (lambda: fit(rule(), EarlyStopping("val_loss", patience=1), max_epochs=50), 24),
     "early stopping beside a plateau": (
         lambda: fit(rule(Constant(), plateau=Plateau(patience=1)), EarlyStopping("val_loss"), max_epochs=50),
         16,

@@ -21,6 +21,7 @@ from lightning_lr.trainer.fit.coordinator import Coordinator
 from lightning_lr.trainer.options import RuleSpec, specs_in
 from lightning_lr.trainer.recovery import DivergenceRecovery
 from lightning_lr.trainer.reporter import say
+from lightning_lr.trainer.trials import in_trial
 
 if TYPE_CHECKING:
     from lightning_lr.report.peak_search import PeakSearch
@@ -80,7 +81,7 @@ class AutoLR(Copies, RuleChooser):
     def __getstate__(self) -> dict[str, Any]:
         """Return the arguments. A copy chooses anew."""
         inner = (*self._arguments(), "_choice", "_rule", "_recovery", *Copies.ATTRIBUTES)
-        return {name: value for name, value in vars(self).items() if name not in inner} | {PICKLED: self._arguments()}
+        return other_callbacks.own_attributes(self, inner) | {PICKLED: self._arguments()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -172,6 +173,8 @@ class AutoLR(Copies, RuleChooser):
             return
         if reason := _refusal(DivergenceRecovery._check, trainer):
             say(f"AutoLR leaves recovery out. {reason}")
+            return
+        if in_trial(trainer):  # A trial skips bad batches by itself.
             return
         self._recovery = DivergenceRecovery()
         self._recovery.setup(trainer, trainer.lightning_module, "fit")

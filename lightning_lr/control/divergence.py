@@ -80,6 +80,7 @@ class DivergenceDetector:
     rises: list[Rise] = field(default_factory=list)  # The latest, as long as they were alike.
     trusts_loss: bool = True
     meets_garbage: bool = False  # The last batch was skipped, and had ten times the loss of an untrained model.
+    garbage_loss: float | None = None  # That batch's.
     very_first_loss: float | None = None  # It stays when a far higher level is accepted.
 
     def norms_of(self, optimizer: int) -> Norms:
@@ -89,6 +90,12 @@ class DivergenceDetector:
         first = self.first_loss
         is_absurd = first is not None and is_far_above(loss, max(first, self.level or first))
         self.meets_garbage = is_absurd and self.skips_in_a_row < _LONGEST_GARBAGE
+        self.garbage_loss = loss if is_absurd and math.isfinite(loss) else None
+
+    @property
+    def final_level(self) -> float | None:
+        """The level of the loss. After a long row of skips, that of the updates is out of date."""
+        return self.garbage_loss if self.meets_garbage and self.skips_in_a_row >= WINDOW else self.level
 
     def set_rates(self, rates: list[float]) -> None:
         """Note the planned rates. A leap, as at a restart, explains higher gradients and losses."""
@@ -209,6 +216,7 @@ class DivergenceDetector:
             setattr(detector, name, saved.number(name, -math.inf) if saved.is_set(name) else None)
         detector.very_first_loss = saved.optional("very_first_loss", saved.number, -math.inf) or detector.first_loss
         detector.meets_garbage = bool(saved.optional("meets_garbage", saved.of_type, bool))
+        detector.garbage_loss = saved.optional("garbage_loss", saved.number, -math.inf)
         detector.cleared = saved.count("cleared")
         detector.steps_since_check = saved.count("steps_since_check")
         detector.rises = [Rise(*(each.number(i, -math.inf) for i in range(4))) for each in saved.sections("rises")]

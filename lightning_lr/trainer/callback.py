@@ -36,6 +36,9 @@ class RuleChooser(EitherCallback):
 
     chooses_a_rule = True
 
+    def __getstate__(self) -> dict[str, Any]:
+        return other_callbacks.own_attributes(self)
+
 
 class ScheduleCallback(Copies, KeepsCode, RuleOptions, EitherCallback):
     __doc__ = RuleOptions.__doc__
@@ -54,7 +57,7 @@ class ScheduleCallback(Copies, KeepsCode, RuleOptions, EitherCallback):
         translation = vars(options.pop("schedule")) if isinstance(options.get("schedule"), Translation) else None
         pickled = {"options": options, "translation": translation, "origin": spec.origin, "optimizer": spec.optimizer}
         inner = ("_spec", "_coordinator", "state_key", *Copies.ATTRIBUTES)
-        return {name: value for name, value in vars(self).items() if name not in inner} | {PICKLED: pickled}
+        return other_callbacks.own_attributes(self, inner) | {PICKLED: pickled}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state if PICKLED in state else upgrade_callback(state))

@@ -86,7 +86,8 @@ class Evidence:
         peak = self.peak_for(self.limits.run_steps)
         carried = peak / rung.lowest_point()
         alike = [each * carried for each in rung.results if rung.excess(each) < TIE]
-        if rung.steps < _EARLY_PHASE:  # Such trials are no reason to lower a peak that won at another length.
+        if rung.steps < _EARLY_PHASE and self.limits.passes < MANY_PASSES:
+            # Such trials are no reason to lower a peak that won at another length.
             alike += [each.best for each in self.learnt[:-1] if peak < each.best == self.start]
         reach = _REACH * max(self.limits.run_steps / rung.steps / 5, 1) ** _REACH_GROWTH
         reach *= _EARLY_REACH ** ((rung.steps < _EARLY_PHASE) + 2 * (rung.steps < 2 * TRUSTED_TRIAL))

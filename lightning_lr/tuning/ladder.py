@@ -137,6 +137,6 @@ class Ladder:
         best = rung.best
         below, above = rung.neighbours()
         peaks = [best / 2] * (below is None) + [best * 2] * (above is None)
-        if len(rung.results) > 1 and max(map(rung.excess, rung.results)) < TIE:  # Perhaps the user's is as good.
+        if len(rung.results) > 2 and max(map(rung.excess, rung.results)) < TIE:  # Perhaps the user's is as good.
             return [evidence.start * best / evidence.peak_for(evidence.limits.run_steps), *peaks]
         return peaks

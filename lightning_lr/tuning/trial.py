@@ -7,12 +7,14 @@ from dataclasses import dataclass, field
 from statistics import fmean, median
 from typing import Any
 
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
+from torch.optim import LBFGS
 
 from lightning_lr.control.divergence import DivergenceDetector
 from lightning_lr.trainer.adapters import internals, listening, other_callbacks, ranks
 from lightning_lr.trainer.plateau import plateau_checks
 from lightning_lr.trainer.recovery import DivergenceRecovery, health
+from lightning_lr.trainer.recovery.options import RecoveryOptions
 from lightning_lr.trainer.recovery.step_guard import Fate, StepGuard, is_above_one
 from lightning_lr.trainer.rehearsal.stand_ins import Driver
 from lightning_lr.tuning.first_step import FirstStep, FirstStepWatch
@@ -77,12 +79,10 @@ class TrialDriver(Driver):
         self._counts_batches = fit.run_length.counts_batches
         self._weights = health.WatchedWeights(trainer)
         FirstStepWatch(trainer, lambda step: setattr(self.outcome, "first_step", step), [])
-        for recovery in self._run.callbacks:
-            if isinstance(recovery, DivergenceRecovery):
-                self._guard = StepGuard(trainer, DivergenceDetector(), recovery.options.skip_outliers)
-                listening.to_steps(
-                    trainer, self._guard.before_training_step, self._guard.may_clip, self._guard.after_update
-                )
+        options = _recovery_among(self._run.callbacks)
+        if options is not None and not any(isinstance(each, LBFGS) for each in trainer.optimizers):
+            self._guard = guard = StepGuard(trainer, DivergenceDetector(), options.skip_outliers)
+            listening.to_steps(trainer, guard.before_training_step, guard.may_clip, guard.after_update)
 
     def on_train_batch_start(self, trainer: Trainer, *args: Any) -> None:
         if self._squeeze is not None:
@@ -176,6 +176,15 @@ class TrialDriver(Driver):
         outcome.higher_is_better = {key: plateau_checks.declared_direction(trainer, key) for key in keys}
         outcome.higher_is_better = trainer.strategy.broadcast(outcome.higher_is_better)
         outcome.val_batches = max(ranks.gather(trainer, outcome.val_batches))
+
+
+def _recovery_among(callbacks: list[Callback]) -> RecoveryOptions | None:
+    """Return the options of the recovery that the run has, or that `AutoLR` will give it."""
+    for callback in callbacks:
+        if isinstance(callback, DivergenceRecovery):
+            return callback.options
+    will_be_added = any(other_callbacks.chooses_a_rule(each) and getattr(each, "recovery", False) for each in callbacks)
+    return DivergenceRecovery().options if will_be_added else None
 
 
 def _stands_above(losses: list[float], times: float) -> bool:

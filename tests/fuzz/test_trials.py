@@ -225,8 +225,8 @@ def test_the_three_properties(seed, monkeypatch):
 
     if is_long:
         steps = len(real["epochs"])
-        whole = next((each for each in reversed(search.trials) if each.steps == steps), None)
-        assert whole, (case, search)
+        finished = [each for each in search.trials if each.steps == steps and each.score is not None]
+        whole = min(finished, key=lambda each: each.score)  # Recovery would rewind a run at the worst.
         assert run(case, whole.peak)[2]["weights"] in [each["weights"] for each in trials], case
     elif case["train"] != "stream":
         shortened = max((each["epochs"] for each in trials), key=len)

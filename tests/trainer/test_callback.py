@@ -144,7 +144,7 @@ def test_a_lightning_scheduler_on_the_same_optimizer_is_refused():
             optimizer = super().configure_optimizers()
             return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1)]
 
-    with pytest.raises(ValueError, match="StepLR.*only the optimizer"):
+    with pytest.raises(ValueError, match="StepLR.*replace_scheduler=True"):
         fit(ScheduleCallback(Cosine()), model=Both(), max_steps=2)
 
 

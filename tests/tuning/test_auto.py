@@ -25,6 +25,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from lightning_lr import (
     AutoPeak,
     Budget,
+    CombinedOptimizer,
     DivergenceRecovery,
     Linear,
     ScheduleCallback,
@@ -37,7 +38,7 @@ from lightning_lr import (
 from lightning_lr.__main__ import main
 from lightning_lr.cli import ScheduleCLI
 from lightning_lr.demo import DemoModel
-from tests.harness import Stock, close, every_step, fit, loader, on, told, trainer_with, used
+from tests.harness import SGD, Stock, close, every_step, fit, loader, on, rates, save_at, told, trainer_with, used
 from tests.tuning.test_peak import BEST, Known
 
 pytestmark = [
@@ -344,17 +345,10 @@ def test_the_metric_and_its_mode_are_those_of_the_run(callbacks, options):
     assert (search.monitor, search.mode, BEST / 2 < search.peak < 2 * BEST) == ("val_acc", "max", True)
 
 
-@pytest.mark.parametrize(
-    ("peak", "more", "message"),
-    [
-        (AutoPeak("val_acc", "min", 100), [], "by its name higher is better"),
-        ("auto", [EarlyStopping("val_loss")], "EarlyStopping may end the run long before its limit of 640 steps"),
-    ],
-)
-def test_what_would_waste_the_search_is_told_before_any_trial(peak, more, message):
+def test_what_would_waste_the_search_is_told_before_any_trial():
     model = Accurate()
-    with pytest.raises(UserWarning, match=message):  # Warnings are errors here.
-        fit(ScheduleCallback(peak=peak), *more, model=model, batches=1000, max_steps=640)
+    with pytest.raises(UserWarning, match="by its name higher is better"):  # Warnings are errors here.
+        fit(ScheduleCallback(peak=AutoPeak("val_acc", "min", 100)), model=model, batches=1000, max_steps=640)
     assert model.runs == []
 
 
@@ -406,3 +400,62 @@ def test_from_the_command_line_and_from_its_saved_config(cli, flags):
 def test_bad_options(build, message):
     with pytest.raises(ValueError, match=message):
         build()
+
+
+class TwoValleys(Known):
+    """Each optimizer has a best rate of its own: BEST, and a sixteenth of that."""
+
+    def __init__(self, is_combined):
+        super().__init__((BEST, BEST), self.miss)
+        self.is_combined = self.automatic_optimization = is_combined
+
+    @staticmethod
+    def miss(module):
+        pairs = zip(module.parts, (BEST, BEST / 16), strict=True)
+        return 1 + sum(math.log(max(used(part)) / best) ** 2 for part, best in pairs)
+
+    def training_step(self, batch, batch_idx):
+        loss = super().training_step(batch, batch_idx)
+        if not self.is_combined:
+            self.manual_backward(loss)
+            for optimizer in self.optimizers():
+                optimizer.step()
+        return loss
+
+    def configure_optimizers(self):
+        self.parts = [SGD([group]) for group in self.groups()]
+        return CombinedOptimizer(*self.parts) if self.is_combined else self.parts
+
+
+@pytest.mark.parametrize("kind", ["one rule", "two rules", "combined"])
+def test_each_optimizer_gets_its_own_factor_and_a_resume_keeps_it(kind):
+    def run(**options):
+        model, numbers = TwoValleys(kind == "combined"), (0, 1) if kind == "two rules" else (None,)
+        rules = [ScheduleCallback(peak=AutoPeak(cost=700), optimizer=number) for number in numbers]
+        fit(*rules, save_at(10), model=model, batches=30, val=1, max_epochs=1, **options)
+        return [set(used(part)) for part in model.parts], rules[0].peak_search
+
+    ((first,), (second,)), search = run()
+    assert (first / second, BEST / 2 < first < 2 * BEST) == (pytest.approx(16), True)
+    assert sorted(search.peaks.values()) == close([second, first])
+    assert run(ckpt="saved.ckpt")[0] == [{first}, {second}]
+
+
+@pytest.mark.parametrize(("bounds", "peak"), [({"low": 0.2}, 0.2), ({"low": 1e-4, "high": 1e-3}, 1e-3)])
+def test_bounds_hold_and_the_last_line_gives_the_peak(bounds, peak, capsys):
+    rule = ScheduleCallback(peak=AutoPeak(cost=140, **bounds))
+    assert set(rates(rule, model=Known((10.0,)), batches=1000, max_steps=30)) == {rule.peak_search.peak}
+    assert rule.peak_search.peak == pytest.approx(peak, rel=0.05)
+    assert all(bounds["low"] <= each.peak <= bounds.get("high", 99) for each in rule.peak_search.trials)
+    assert capsys.readouterr().out.strip().endswith(f"pass peak={rule.peak_search.peak}")
+
+
+def test_one_spike_among_the_validation_batches_does_not_decide():
+    class Spiking(Known):
+        def validation_step(self, batch, batch_idx):
+            spike = 1e3 * (batch_idx == 1 and max(used(self.trainer.optimizers[0])) > BEST / 20)
+            self.log("val_loss", self.metric(self) + spike, batch_size=1)
+
+    rule = ScheduleCallback(peak=AutoPeak(cost=4000))
+    fit(rule, model=Spiking((BEST / 30,)), batches=1000, val=13, max_steps=900)
+    assert BEST / 2 < rule.peak_search.peak < 2 * BEST

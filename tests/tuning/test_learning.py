@@ -42,37 +42,30 @@ def dip(best, depth=1.0):
 
 
 @pytest.mark.parametrize("cost", [100, 250])
-def test_a_spike_in_the_best_trial_gives_a_cautious_peak_from_a_trial_that_learnt(cost, recwarn):
-    search, rates = searched_run(dip(4), lambda peak: dip(4)(peak) if peak < 3 else 5, cost)
-    learnt = max((each for each in search.trials if each.peak < 3), key=lambda each: (each.steps, each.peak))
-    assert (search.verdict, search.applied, rates) == ("unstable", True, {search.peak})
-    assert search.peak == pytest.approx(learnt.peak * (learnt.steps / 200) ** 0.3, rel=0.05)
-    (warning,) = told(recwarn)
-    assert "the trial at 4 scored best, but its training loss does not bear that out" in warning
-    assert f"from the trial at {learnt.peak:.3g}" in warning
+def test_a_spike_in_the_training_loss_does_not_hide_a_score_that_improves_steadily(cost, recwarn):
+    search, rates = searched_run(dip(16), lambda peak: dip(16)(peak) if peak < 10 else 5, cost)
+    assert (search.applied, rates, 4 < search.peak < 32) == (True, {search.peak}, True)
 
 
 @pytest.mark.parametrize("cost", [100, 250])
-def test_beating_a_peak_that_did_harm_is_no_learning(cost, recwarn):
+def test_beating_a_peak_that_did_harm_is_no_learning(cost):
     def harm(peak):
         return UNTRAINED if peak < 1e-4 else dip(1)(peak) + 1.01
 
-    search, rates = searched_run(harm, harm, cost)
+    with pytest.warns(UserWarning, match="no trial did better than the untrained model"):
+        search, rates = searched_run(harm, harm, cost)
     assert (search.verdict, search.applied, rates) == ("no learning", False, {1})
-    (warning,) = told(recwarn)
-    assert "did score better" not in warning
 
 
 @pytest.mark.parametrize("cost", [100, 250])
-def test_a_better_score_that_no_training_loss_supports_is_told_and_not_applied(cost, recwarn):
-    search, rates = searched_run(dip(4), lambda peak: UNTRAINED + peak / 100, cost)
+def test_one_better_score_that_no_training_loss_supports_is_told_and_not_applied(cost, recwarn):
+    search, rates = searched_run(lambda peak: UNTRAINED - (3 < peak < 5), lambda peak: UNTRAINED + peak / 100, cost)
     assert (search.verdict, search.applied, rates) == ("no learning", False, {1})
     (warning,) = told(recwarn)
-    assert "The trial at 4 did score better, which may be chance" in warning
+    assert "The best scored 1, against 2 before" in warning
 
 
 @pytest.mark.parametrize("cost", [100, 250])
 def test_slow_learning_counts_if_it_beats_the_untrained_model(cost, recwarn):
-    search, rates = searched_run(dip(4, 0.08), dip(4, 0.08), cost)
-    assert (search.applied, rates) == (True, {search.peak})
-    assert 1 < search.peak < 4
+    search, rates = searched_run(dip(32, 0.08), dip(32, 0.08), cost)
+    assert (search.applied, rates, 8 < search.peak < 64) == (True, {search.peak}, True)

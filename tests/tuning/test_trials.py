@@ -160,10 +160,10 @@ class Thawing(Known):
 def test_a_trial_meets_the_thaw_at_the_same_share_and_reads_on(epochs, batches):
     model = Thawing()
     trainer = trainer_with(ScheduleCallback(), BackboneFinetuning(epochs // 3), max_epochs=epochs)
-    search = find_peak(trainer, model, loader(batches), loader(1), cost=152)
-    assert {trial.steps for trial in search.trials} == {18}
-    assert {len(used(run[0], 1)) for run in model.runs} == {12}
-    assert model.read[:18] == [step % batches for step in range(18)]
+    search = find_peak(trainer, model, loader(batches), loader(1), cost=113)
+    assert {trial.steps for trial in search.trials} == {12}
+    assert {len(used(run[0], 1)) for run in model.runs} == {8}
+    assert model.read[:12] == [step % batches for step in range(12)]
 
 
 def test_trials_ignore_steering():
@@ -174,7 +174,7 @@ def test_trials_ignore_steering():
 
     rule, model = ScheduleCallback(peak=AutoPeak(cost=900), scale_file="scale"), Steered()
     fit(rule, model=model, batches=100, max_steps=24)
-    assert [set(used(run[0])) for run in model.runs[:3]] == [{trial.peak} for trial in rule.peak_search.trials[:3]]
+    assert [set(used(run[0])) for run in model.runs[:2]] == [{trial.peak} for trial in rule.peak_search.trials[:2]]
     assert BEST / 2 < rule.peak_search.peak < 2 * BEST
 
 
@@ -185,7 +185,7 @@ def test_a_module_that_gathers_its_outputs_gets_them_in_order():
 
     model = Gathering()
     search = find_peak(trainer_with(ScheduleCallback(), max_steps=640), model, loader(640), loader(1000), cost=160)
-    assert model.validated == [0, 1, 2] * len(search.trials)
+    assert model.validated == [0, 1] * len(search.trials)
 
 
 def test_an_endless_validation_stream_with_a_batch_size():

@@ -380,3 +380,15 @@ def stores_keys_as_files(logger: object) -> bool:
 def request_train_loader(trainer: Trainer) -> Any:
     """Return the training loaders as the user gives them, without setting the loop up."""
     return trainer.fit_loop._data_source.dataloader()
+
+
+def on_each_loader(trainer: Trainer, action: Callable[[Any], object]) -> None:
+    """Show `action` what the user's code gives as loaders, before the loop wraps or replaces any."""
+    for source in (trainer.fit_loop._data_source, trainer.fit_loop.epoch_loop.val_loop._data_source):
+
+        def dataloader(request: Callable[[], Any] = source.dataloader) -> Any:
+            loaders = request()
+            action(loaders)
+            return loaders
+
+        Patch(source, dataloader=dataloader)

@@ -185,3 +185,8 @@ def put_first(trainer: Trainer, callback: Callback) -> None:
     others = [other for other in callbacks_of(trainer) if other is not callback]
     ahead = list(filter(chooses_a_rule, others))
     set_callbacks(trainer, [*ahead, callback, *(other for other in others if not chooses_a_rule(other))])
+
+
+def own_attributes(callback: Callback, leave_out: tuple[str, ...] = ()) -> dict[str, Any]:
+    """Return what a pickle of a callback should hold. Lightning adds two methods, which hold the whole model."""
+    return {name: value for name, value in vars(callback).items() if name not in ("log", "log_dict", *leave_out)}

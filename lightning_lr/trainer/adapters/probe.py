@@ -76,6 +76,8 @@ NEEDS: dict[Feature, tuple[str, ...]] = {
         "Trainer._accelerator_connector.is_distributed",
         "Trainer._accelerator_connector.use_distributed_sampler",
         "Trainer._run_stage",
+        "Trainer.fit_loop._data_source.dataloader",
+        f"{_EPOCH_LOOP}.val_loop._data_source.dataloader",
         "ModelParallelStrategy._data_parallel_size",
     ),
     "the peak search": (

@@ -95,7 +95,7 @@ class DivergenceRecovery(EitherCallback):
         """Return the arguments and the saved state. A copy has no snapshots."""
         pickled = {"options": self._options._asdict(), "state": self.state_dict()}
         inner = ("_options", "_detector", "_runner", "_snapshot_loaded")
-        return {name: value for name, value in vars(self).items() if name not in inner} | {PICKLED: pickled}
+        return other_callbacks.own_attributes(self, inner) | {PICKLED: pickled}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state if PICKLED in state else upgrade_recovery(state))

@@ -132,7 +132,7 @@ class RecoveryRunner:
         self._warn_if_worse_than_at_first(counts.rewinds > 0)
 
     def _warn_if_worse_than_at_first(self, was_rewound: bool) -> None:
-        level = self._detector.level
+        level = self._detector.final_level
         first = self._detector.very_first_loss
         is_explained = self._detector.highest_cleared is not None or not self._inspector.can_replay
         is_explained |= self._options.rewind_on_loss is False

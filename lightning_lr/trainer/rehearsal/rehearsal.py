@@ -133,7 +133,7 @@ class Rehearsal:
     def _fit(self, stand_in: Trainer, model: Any, choice: PeakChoice, val: Any, ckpt: Any = None) -> None:
         Coordinator.of(stand_in).choice = PeakChoice("rehearsal", choice.peak, factors=choice.factors)
         self._first_draws.restore()
-        with self._data.lent(tears_down=trials.in_trial(stand_in)) as datamodule:
+        with self._data.lent(tears_down=trials.in_trial(stand_in)) as datamodule, self._data.keeping_combined(stand_in):
             stand_in.fit(model, self._train, val, datamodule=datamodule, ckpt_path=ckpt)
 
 

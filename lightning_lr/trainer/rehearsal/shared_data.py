@@ -5,9 +5,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from lightning.pytorch import Trainer
+from lightning.pytorch.utilities import CombinedLoader
 
 from lightning_lr.optim.tensors import mapped
 from lightning_lr.trainer.adapters import internals
+from lightning_lr.trainer.adapters.other_callbacks import is_a
 from lightning_lr.trainer.adapters.patch import Patch, do_nothing
 from lightning_lr.trainer.rehearsal import validation_sample
 from lightning_lr.trainer.rehearsal.data_state import DataState, at_same_position
@@ -77,6 +79,18 @@ class SharedData:
         self._start = Moment(self._state)
         self._draws_after_setup = Moment(self._random_state)
         self._lend()
+
+    @contextlib.contextmanager
+    def keeping_combined(self, stand_in: Trainer) -> Iterator[None]:
+        """Put back the parts of any `CombinedLoader` that a hook returns. A fit replaces them in place."""
+
+        def keep(loaders: Any) -> None:
+            if is_a(loaders, CombinedLoader):
+                stack.callback(setattr, loaders, "flattened", list(loaders.flattened))
+
+        with contextlib.ExitStack() as stack:
+            internals.on_each_loader(stand_in, keep)
+            yield
 
     @contextlib.contextmanager
     def read_by(self, stand_in: Trainer, spread_over: int | None) -> Iterator[None]:

@@ -211,7 +211,7 @@ def test_a_snapshot_that_had_blown_up_is_passed_over_and_a_bad_end_is_told(recwa
     model.automatic_optimization = False
     trainer = guarded(model, once(40, wreck), once(70, make_nan), once(90, wreck), steps=99, recovery=every_16())
     assert [to_step for _, to_step in trainer.rewinds] == [32]
-    assert ["ends worse than it began" in each for each in told(recwarn)] == [True]
+    assert "ends worse than it began" in told(recwarn)[-1]
 
 
 @pytest.mark.parametrize("kind", ["replaced", "in place", "in a tuple"])

@@ -266,7 +266,7 @@ def test_sparse_gradients():
     assert model.table.weight.isfinite().all()
 
 
-@pytest.mark.parametrize("rules", [[], [{"hyperparameter": "momentum"}]])
+@pytest.mark.parametrize("rules", [[], [{"hyperparameter": "dampening", "peak": 0.5}]])
 def test_it_works_without_a_rule_on_the_rate_also_after_a_resume(rules):
     def run(*more, **options):
         own = (ScheduleCallback(**each) for each in rules)

@@ -150,7 +150,7 @@ def losses(change, peak):
 def test_the_trial_at_the_optimizers_own_rate_learns_as_a_run_without_a_search(change):
     search, (first_trial, *_, real) = losses(change, AutoPeak(cost=40))
     (unsearched,) = losses(change, None)[1]
-    assert (search.applied, len(first_trial) > 3) == (True, True)
+    assert (search.verdict != "no learning", len(search.trials) > 2, len(first_trial) > 3) == (True, True, True)
     assert first_trial == unsearched[: len(first_trial)]
     assert losses(change, search.peak)[1] == [real]
 
