@@ -4,12 +4,14 @@ TORCH ?= torch==2.13.0
 # The floors in pyproject.toml, and test libraries that work with them.
 OLDEST = lightning==2.4.0 pytorch-lightning==2.4.0 torch==2.4.1 torchmetrics==1.4.0 jsonargparse==4.39.0 matplotlib==3.8.4 \
 	transformers==4.46.3 rich==13.9.4
+# pytorch-tabular pins older releases of the others, so it comes without its dependencies, and needs einops.
+FRAMEWORKS = chemprop darts einops neuralforecast optuna peft pytorch-forecasting scvi-tools
 # Python compiles and keeps only what is imported, which is a small part of what is installed.
 INSTALL = -m pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 PYTEST = -m pytest -q -n 2 --dist loadgroup
 
-.PHONY: demo test test-fast fuzz lint docs test-oldest test-deepspeed test-third-party bench bench-cooldown bench-recovery bench-peak pictures
+.PHONY: demo test test-fast fuzz lint docs test-oldest test-deepspeed test-third-party bench bench-cooldown bench-recovery bench-peak bench-frameworks pictures
 
 demo: .venv/has-examples
 	.venv/bin/python examples/digits.py
@@ -51,8 +53,8 @@ test-deepspeed:
 .venv-third-party/ready: pyproject.toml
 	$(PYTHON) -m venv .venv-third-party
 	.venv-third-party/bin/python $(INSTALL) "$(TORCH)"
-	.venv-third-party/bin/python $(INSTALL) neuralforecast peft prodigyopt pytorch-forecasting --editable ".[test,bench]"
-	.venv-third-party/bin/python $(INSTALL) --no-deps timm
+	.venv-third-party/bin/python $(INSTALL) $(FRAMEWORKS) --editable ".[test,bench]"
+	.venv-third-party/bin/python $(INSTALL) --no-deps timm pytorch-tabular
 	touch $@
 
 test-third-party: .venv-third-party/ready
@@ -70,6 +72,9 @@ bench-recovery: .venv/has-bench
 bench-peak: .venv-third-party/ready
 	.venv-third-party/bin/python benchmarks/peak.py
 	.venv-third-party/bin/python benchmarks/no_learning.py
+
+bench-frameworks: .venv-third-party/ready
+	.venv-third-party/bin/python benchmarks/frameworks.py
 
 pictures: .venv/has-plot
 	.venv/bin/python docs/pictures.py

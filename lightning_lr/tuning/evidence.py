@@ -81,6 +81,15 @@ class Evidence:
         rung = self.learnt[-1]
         return float(rung.lowest_point() / (steps / rung.steps) ** self.drift())
 
+    def cliff(self) -> float | None:
+        """Return the next peak above the best, if its longest trial blew up."""
+        best = self.learnt[-1].best
+        higher = {peak: rung.is_a_cliff(peak) for rung in self.learnt for peak in rung.results if peak > best}
+        return min(higher) if higher and higher[min(higher)] else None
+
+    def below_the_cliff(self, peak: float) -> float:
+        return min(peak, max((self.cliff() or math.inf) / _EARLY_REACH, self.learnt[-1].best))
+
     def estimate(self) -> Estimate:
         rung = self.learnt[-1]
         peak = self.peak_for(self.limits.run_steps)
@@ -91,7 +100,8 @@ class Evidence:
             alike += [each.best for each in self.learnt[:-1] if peak < each.best == self.start]
         reach = _REACH * max(self.limits.run_steps / rung.steps / 5, 1) ** _REACH_GROWTH
         reach *= _EARLY_REACH ** ((rung.steps < _EARLY_PHASE) + 2 * (rung.steps < 2 * TRUSTED_TRIAL))
-        return Estimate(*map(self.within_bounds, (peak, min(peak / reach, *alike), max(peak * reach, *alike))))
+        high = self.below_the_cliff(max(peak * reach, *alike))
+        return Estimate(*map(self.within_bounds, (peak, min(peak / reach, *alike), high)))
 
 
 def _scores_better(result: Result, other: Result) -> bool:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from lightning_lr.tuning.evidence import LEARNT, Evidence
+from lightning_lr.tuning.evidence import LEARNT, MANY_PASSES, Evidence
 from lightning_lr.tuning.rungs import TIE, Result, Rung, planned_rungs
 
 _FIRST_STRIDE = 4  # The ratio between the first two peaks.
@@ -44,6 +44,8 @@ class Ladder:
         """Say whether two lengths leave the user's peak within the range."""
         evidence = self._evidence
         peak, low, high = evidence.estimate()
+        if evidence.limits.passes >= MANY_PASSES and not evidence.overfits:  # The steep drift is only a precaution.
+            peak = evidence.learnt[-1].best
         return len(evidence.learnt) > 1 and max(low, peak / _SETTLED) <= evidence.start <= high
 
     def _try(self, rung: Rung, wanted: float | None, kept_back: float = 0) -> bool:
@@ -137,6 +139,8 @@ class Ladder:
         best = rung.best
         below, above = rung.neighbours()
         peaks = [best / 2] * (below is None) + [best * 2] * (above is None)
-        if len(rung.results) > 2 and max(map(rung.excess, rung.results)) < TIE:  # Perhaps the user's is as good.
+        ties_needed = 2 if evidence.rungs[0].excess(self._first) <= LEARNT else 3
+        is_flat = len(rung.results) >= ties_needed and max(map(rung.excess, rung.results)) < TIE
+        if is_flat:  # Perhaps the user's peak is as good.
             return [evidence.start * best / evidence.peak_for(evidence.limits.run_steps), *peaks]
         return peaks

@@ -41,10 +41,8 @@ def _is_flat(evidence: Evidence) -> bool:
 def _is_on_the_brink(evidence: Evidence) -> bool:
     rung = evidence.learnt[-1]
     below, _ = rung.neighbours()
-    higher = {peak: each.is_a_cliff(peak) for each in evidence.learnt for peak in each.results if peak > rung.best}
-    is_last_to_finish = bool(higher) and higher[min(higher)]
     still_improves = below is not None and rung.excess(below) > LEARNT
-    return not evidence.rungs[-1].has_a_score or (is_last_to_finish and still_improves)
+    return not evidence.rungs[-1].has_a_score or (evidence.cliff() is not None and still_improves)
 
 
 def _may_overfit_unseen(evidence: Evidence) -> bool:
@@ -118,8 +116,7 @@ def conclude(evidence: Evidence) -> Conclusion:
     sides = {side for doubt in doubts for side in ([end] if doubt.verdict == "edge" else ["lowest", "highest"])}
     low = evidence.within_bounds(low / _DOUBTFUL_REACH) if "lowest" in sides else low
     high = evidence.within_bounds(high * _DOUBTFUL_REACH) if "highest" in sides else high
-    cliffs = [each for each in rung.results if each > peak and rung.is_a_cliff(each)]
-    high = min(high, max(min(cliffs, default=math.inf) / _DOUBTFUL_REACH, peak))
+    high = evidence.within_bounds(evidence.below_the_cliff(high))
     verdict = doubts[0].verdict if doubts else "clear"
     words = {"best": rung.best, "steps": rung.steps, "passes": evidence.limits.passes, "end": end}
     warnings = [doubt.words.format(**words) for doubt in doubts]

@@ -3,7 +3,7 @@
 import functools
 import traceback
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -17,6 +17,10 @@ from lightning_lr.trainer.adapters.patch import Patch
 from lightning_lr.trainer.recovery.health import WatchedWeights, any_bad
 
 _FROM_BAD_NUMBERS = (ValueError, RuntimeError, AssertionError, ArithmeticError)
+
+
+class _NoGradient(RuntimeError):
+    """Holds what `training_step` has returned."""
 
 
 class NanErrors:
@@ -45,14 +49,25 @@ class NanErrors:
         before = self._collective_calls()
         try:
             outputs = self._own(*args, **kwargs)
-        except _FROM_BAD_NUMBERS as error:
+            self._check_that_it_has_a_gradient(outputs)
+        except Exception as error:
             if not self._comes_from_nan(error, args[:1]) or not self._all_can_go_on(before):
+                if isinstance(error, _NoGradient):
+                    return error.args[0]
                 raise
-            self._on_error(f"training_step raised {type(error).__name__} on values that were not finite")
+            what = "gave no gradient" if isinstance(error, _NoGradient) else f"raised {type(error).__name__}"
+            self._on_error(f"training_step {what} on values that were not finite")
             return self._loss_of_nan()
         self._sound_batch = args[:1]
         self._usual_calls = self._calls_since(before)
         return outputs
+
+    def _check_that_it_has_a_gradient(self, outputs: Any) -> None:
+        """Fail here, and not in the backward pass, if a guard has put a plain number in place of the loss."""
+        loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
+        is_needed = torch.is_grad_enabled() and self._trainer.lightning_module.automatic_optimization
+        if is_needed and isinstance(loss, Tensor) and not loss.requires_grad:
+            raise _NoGradient(outputs)
 
     def _collective_calls(self) -> int | None:
         return None if self._meeting is None else internals.count_of_collective_calls()
@@ -62,7 +77,8 @@ class NanErrors:
         return None if now is None or before is None else now - before
 
     def _comes_from_nan(self, error: Exception, batch: Any) -> bool:
-        if isinstance(error, torch.cuda.OutOfMemoryError | NotImplementedError):
+        may_be_numeric = isinstance(error, _FROM_BAD_NUMBERS) or type(error) is Exception
+        if not may_be_numeric or isinstance(error, torch.cuda.OutOfMemoryError | NotImplementedError):
             return False
         frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][1:]
         held = [each for frame in frames for each in tensors_in(list(frame.f_locals.values()), 3)]

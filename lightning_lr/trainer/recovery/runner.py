@@ -38,6 +38,7 @@ class RecoveryRunner:
         self._events_seen = [rule.controller.event_count for rule in self._rules]
         self._coming_batch: tuple[Any, int] | None = None
         self._has_updated = False
+        self._idle_in_a_row = 0
         self._longest_harmless_pause = 0  # In steps with no gradient.
         self._is_guarding = False  # The module's own guard drops the present steps.
         if ranks.sums(trainer, [self._guard.weights.began_with_nan])[0]:
@@ -100,6 +101,7 @@ class RecoveryRunner:
         fate = self._guard.settle(step, self._inspector.is_scale_at_fault)
         if step.edit is not None and fate in (Fate.APPLIED, Fate.SKIPPED):
             self._rewinder.accept_edit(step)
+        self._idle_in_a_row = self._idle_in_a_row + 1 if fate is Fate.IDLE else 0
         match fate:
             case Fate.APPLIED:
                 self._detector.skips_in_a_row = 0
@@ -185,7 +187,8 @@ class RecoveryRunner:
         detector = self._detector
         detector.skips_in_a_row += 1
         in_a_row = detector.skips_in_a_row
-        if self._inspector.has_applied and detector.suspects_skips and in_a_row > self._longest_harmless_pause:
+        is_due = detector.suspects_skips or self._idle_in_a_row == 3  # Skips may have come before.
+        if self._inspector.has_applied and is_due and in_a_row > self._longest_harmless_pause:
             if self._rewinder.rewind_if_damaged(by_loss=False):
                 return
             self._is_guarding = self._inspector.saw_bad_results

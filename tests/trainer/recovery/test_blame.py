@@ -152,6 +152,7 @@ def test_any_other_error_goes_through(error, fault):
 GUARDS = {
     "None": lambda model, loss: None,
     "a constant": lambda model, loss: torch.zeros((), requires_grad=True),
+    "a plain number": lambda model, loss: torch.tensor(1e9),
     "times zero": lambda model, loss: sum(each.sum() * 0 for each in model.parameters()),
 }
 
