@@ -11,7 +11,7 @@ INSTALL = -m pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 PYTEST = -m pytest -q -n 2 --dist loadgroup
 
-.PHONY: demo test test-fast fuzz lint docs test-oldest test-deepspeed test-third-party bench bench-cooldown bench-recovery bench-peak bench-frameworks pictures
+.PHONY: demo test test-fast fuzz lint docs test-oldest test-deepspeed test-third-party bench bench-cooldown bench-early-stop bench-recovery bench-peak bench-frameworks pictures
 
 demo: .venv/has-examples
 	.venv/bin/python examples/digits.py
@@ -65,6 +65,9 @@ bench: .venv/has-bench .venv/has-timm
 
 bench-cooldown: .venv/has-plot
 	.venv/bin/python benchmarks/cooldown.py
+
+bench-early-stop: .venv-third-party/ready
+	.venv-third-party/bin/python benchmarks/early_stop.py
 
 bench-recovery: .venv/has-bench
 	.venv/bin/python benchmarks/recovery.py

@@ -1,8 +1,4 @@
-"""How often the peak search says "no learning", where the labels are random and where they are true.
-
-Where the best-scoring trial did not learn and another did, it also compares the cautious peak with the rate that would
-otherwise stay, in full runs.
-"""
+"""How often the peak search says "no learning", where the labels are random and where they are true."""
 
 import contextlib
 import dataclasses
@@ -20,7 +16,7 @@ from lightning_lr import find_peak
 
 NAMES = ("convolutional", "GRU", "few digits", "mixer", "character convolution")
 MONITORS = {"val_loss": "min", "val_acc": "max"}
-COSTS, STARTS, SEEDS, BATCH = (60, 250, 1000), (0.01, 1, 100), (5, 6), 8
+COSTS, STARTS, SEEDS, BATCH = (250, 1000), (0.01, 1, 100), (5,), 8
 
 
 class Classifier(Task):
@@ -65,12 +61,6 @@ def summarize(labels):
     print(f'\n| "no learning" with {labels} labels, of {each}', *(f"cost={cost}" for cost in COSTS), sep=" | ")
     for monitor in MONITORS:
         print(f"| {monitor}", *(told[monitor, cost] for cost in COSTS), sep=" | ")
-    ratios = [
-        reference.measure(workload, seed, search.peak) / reference.measure(workload, seed, search.start)
-        for workload, seed, _, search in cases
-        if any("does not bear that out" in warning for warning in search.warnings)
-    ]
-    print(f"The final loss with a cautious peak, over that with the start: {sorted(round(each, 2) for each in ratios)}")
 
 
 if __name__ == "__main__":

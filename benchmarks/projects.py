@@ -63,6 +63,7 @@ class NeuralForecast:
         return self.error(self.forecaster)
 
     def resume(self, callbacks):
+        self.forecaster.models[0].trainer_kwargs["callbacks"] = callbacks  # It saves none.
         self.forecaster.fit(carbon_dioxide()[:-HELD_OUT], val_size=200)
 
 

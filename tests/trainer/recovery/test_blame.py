@@ -135,6 +135,20 @@ def test_an_error_that_nan_causes_is_a_bad_step(is_automatic):
     assert (len(trainer.rewinds), "nan" in str(everything(trainer))) == (1, False)
 
 
+@pytest.mark.parametrize("guard", ["a plain number", "a bare Exception"])
+def test_a_guard_that_would_end_the_run_at_a_nan_batch(guard):
+    class Guarding(Regression):
+        def training_step(self, batch):
+            if batch.isfinite():
+                return super().training_step(batch.long())
+            if guard == "a plain number":
+                return torch.tensor(1e9)
+            raise Exception("There is nothing to train on.")
+
+    batches = [torch.tensor([NAN if step == 5 else float(step)]) for step in range(20)]
+    assert guarded(Guarding(), batches=batches).skips == [5]
+
+
 @pytest.mark.parametrize(("error", "fault"), [(ValueError("mine"), 1), (KeyError("mine"), NAN)])
 def test_any_other_error_goes_through(error, fault):
     class Failing(Network):
@@ -152,7 +166,6 @@ def test_any_other_error_goes_through(error, fault):
 GUARDS = {
     "None": lambda model, loss: None,
     "a constant": lambda model, loss: torch.zeros((), requires_grad=True),
-    "a plain number": lambda model, loss: torch.tensor(1e9),
     "times zero": lambda model, loss: sum(each.sum() * 0 for each in model.parameters()),
 }
 
