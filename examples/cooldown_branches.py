@@ -64,7 +64,7 @@ class CharTransformer(LightningModule):
         return torch.optim.AdamW(self.parameters(), lr=PEAK, betas=(0.9, 0.95))
 
 
-def train(seed, steps, schedule, checkpoint=None, ckpt_path=None):
+def train(seed, steps, schedule, checkpoint=None, ckpt_path=None, model_class=CharTransformer):
     """Train up to that step, and return the validation loss there."""
     trainer = Trainer(
         max_steps=steps,
@@ -79,7 +79,7 @@ def train(seed, steps, schedule, checkpoint=None, ckpt_path=None):
         logger=False,
         devices=1,
     )
-    trainer.fit(CharTransformer(seed), range(10**6), range(40), ckpt_path=ckpt_path)
+    trainer.fit(model_class(seed), range(10**6), range(40), ckpt_path=ckpt_path)
     return float(trainer.callback_metrics["val_loss"])
 
 

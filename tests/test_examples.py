@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from tests.harness import ROOT, close, current, plain_optimizer
@@ -121,3 +122,9 @@ def test_peak_search(run):
     assert 1e-3 < found["search"].peak < 0.1
     assert found["scores"]["test_acc"] > 0.97
     assert Path("peak_search.png").exists()
+
+
+@pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="this torch has no Muon")
+def test_muon(run, said):
+    assert run("muon.py", "--steps=20")["loss"] < 3.2
+    assert "2 groups, peaks 0.01 to 0.02" in said[0]

@@ -10,6 +10,7 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.callbacks import EarlyStopping, ModelPruning
 from torch import nn
 from torch.nn.utils import prune
+from torch.utils.data import DataLoader
 
 from lightning_lr import DivergenceRecovery, Plateau, ScheduleCallback
 from tests.harness import Scripted, fit, on, save_at, told
@@ -146,7 +147,7 @@ def test_a_guard_that_would_end_the_run_at_a_nan_batch(guard):
             raise Exception("There is nothing to train on.")
 
     batches = [torch.tensor([NAN if step == 5 else float(step)]) for step in range(20)]
-    assert guarded(Guarding(), batches=batches).skips == [5]
+    assert guarded(Guarding(), batches=DataLoader(batches, None)).skips == [5]
 
 
 @pytest.mark.parametrize(("error", "fault"), [(ValueError("mine"), 1), (KeyError("mine"), NAN)])
