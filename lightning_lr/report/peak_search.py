@@ -11,7 +11,7 @@ from lightning_lr.extras import MissingExtraError
 from lightning_lr.report import drawing, text
 
 _MEANINGS = {
-    "clear": "One peak did best, with worse ones on both sides.",
+    "clear": "One peak did best, with worse ones or a bound on both sides.",
     "flat": "The model learns, but the score cannot tell the peaks apart.",
     "edge": "The best peak was the highest or the lowest that was tried.",
     "unstable": "The trials leave doubts, which the warnings name.",
@@ -65,6 +65,10 @@ class PeakSearch(SavedSearch):
     def _headline(self) -> str:
         if self.peak == self.start and not self.peaks:
             return f"Peak: {self.peak:g}. Your own rate stays."
+        if self.peaks:
+            peaks = ", ".join(f"{peak:g} for {name}" for name, peak in self.peaks.items())
+            used = "They are" if self.applied else "They are not"
+            return f"Peaks: {peaks}. {used} applied. Further trials, which are not shown, found their ratio."
         return f"Peak: {self.peak:g}, from {self.start:g}. {'It is' if self.applied else 'It is not'} applied."
 
     def _how_to_skip(self) -> str:

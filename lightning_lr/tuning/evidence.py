@@ -52,8 +52,9 @@ class Evidence:
         if rung is self.rungs[0]:
             is_blind = all(each.score == untrained.score for each in best)  # As an accuracy that is perfect may be.
             is_better = any(_beats(each, untrained) or (is_blind and _fits_better(each, untrained)) for each in best)
-            return is_better or _improves_steadily(rung, untrained)
-        return any(_scores_better(each, untrained) and (each.loss_fell or _beats(each, lowest)) for each in best)
+            return is_better or (_improves_steadily(rung) and rung.gain() > LEARNT)
+        better = [each for each in best if _scores_better(each, untrained)]
+        return any(each.loss_fell or _beats(each, lowest) or _improves_steadily(self.rungs[0]) for each in better)
 
     @property
     def learnt(self) -> list[Rung]:
@@ -119,8 +120,9 @@ def _beats(result: Result, other: Result) -> bool:
     return _scores_better(result, other) and (fit == 0 or fit > TIE * abs(other.train_loss))
 
 
-def _improves_steadily(rung: Rung, untrained: Result) -> bool:
+def _improves_steadily(rung: Rung) -> bool:
     """Say whether each step from the untrained model up to the best peak scores better, which chance seldom does."""
-    way_up = [untrained, *(each for peak, each in sorted(rung.results.items()) if peak <= rung.best)]
-    is_steady = all(higher.score < lower.score for lower, higher in pairwise(way_up))
-    return len(way_up) > _STEADY and is_steady and _scores_better(way_up[-1], untrained)
+    if rung.untrained is None or not rung.has_a_score:
+        return False
+    way_up = [rung.untrained, *(each for peak, each in sorted(rung.results.items()) if peak <= rung.best)]
+    return len(way_up) > _STEADY and all(higher.score < lower.score for lower, higher in pairwise(way_up))

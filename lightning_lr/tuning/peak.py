@@ -41,7 +41,8 @@ def find_peak(
 
     To let the fit search by itself, give its rule `peak="auto"` instead. Every trial trains a copy of the model, from
     the same weights, batches and random state. Your own rate stays unless another is clearly better. It prints a
-    table of the trials and a verdict. If the Trainer is about to resume a run, it makes no search.
+    table of the trials and a verdict. An `AutoPeak` of the rule gives the options that you leave out.
+    If the Trainer is about to resume a run, it makes no search.
 
     Args:
         trainer: The Trainer that will do the run. It, or the model, must have a rule on the rate.

@@ -11,6 +11,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import EarlyStopping
 
 from lightning_lr.control import describe
+from lightning_lr.control.auto_peak import AutoPeak
 from lightning_lr.control.plateau import Plateau
 from lightning_lr.optim import kinds
 from lightning_lr.optim.snapshot import parameters_of
@@ -47,9 +48,9 @@ class RunInfo:
     validations: float  # In the whole run.
     seconds_per_step: float | None  # It is measured only under `max_time`.
     likely_steps: int | None = None  # Set if `EarlyStopping` is likely to end the run before its limit.
-    parts: dict[str, tuple[str, float]] = field(
-        default_factory=dict
-    )  # By key: the name and the peak of its highest group.
+    # By key: the name and the peak of its highest group.
+    parts: dict[str, tuple[str, float]] = field(default_factory=dict)
+    options: AutoPeak | None = None  # Those of the rules.
 
 
 class NoSearchNeeded(ValueError):
@@ -143,6 +144,7 @@ def run_info(rehearsal: Rehearsal) -> RunInfo:
         callbacks=rehearsal.cast.all_callbacks,
         validations=_validations(rehearsal.trainer, fit, steps),
         parts=_parts_of([rule for rule, _ in on_rate]),
+        options=next((rule.rule.auto_peak for rule, _ in on_rate if rule.rule.auto_peak), None),
         seconds_per_step=surveyor.seconds_per_step,
         likely_steps=likely if likely and likely < (steps or math.inf) else None,
     )

@@ -41,10 +41,19 @@ def search_peak(rehearsal: Rehearsal, options: AutoPeak, *, apply: bool) -> Sear
     return searched
 
 
+def _with_defaults_from(rules: AutoPeak, given: AutoPeak) -> AutoPeak:
+    """Let the rule's own options fill those in that `find_peak` was not given."""
+    own = dict(rules._arguments)
+    if given.monitor is not None:
+        own.pop("mode", None)
+    return AutoPeak(**own | given._arguments)
+
+
 class _Search:
     def __init__(self, rehearsal: Rehearsal, options: AutoPeak, interruptions: Interruptions) -> None:
         self._rehearsal = rehearsal
         self._run = run = run_info(rehearsal)
+        options = _with_defaults_from(run.options or AutoPeak(), options)
         self._bounds = options.low or 0, options.high or math.inf
         self._factors: dict[str, float] = {}
         self._warnings: list[str] = []
@@ -63,6 +72,9 @@ class _Search:
         trainer = self._rehearsal.trainer
         share = f", or {self._planned / run.steps:.0%} of the run" if run.steps else ""
         say(f"Searching for the peak rate, from {run.peak:.3g}. This takes up to {self._planned:,} steps{share}.")
+        if left_out := self._rehearsal.cast.left_out_in_doubt():
+            names = ", ".join(dict.fromkeys(type(each).__name__ for each in left_out))
+            say(f"The trials leave out {names}. If one of those changes training, give it `in_trials = True`.")
         hidden = trainer.progress_bar_callback is None or not trainer.is_global_zero
         with tqdm(desc="Peak search", total=self._planned, unit="step", leave=False, disable=hidden) as bar:
             trials = Trials(self._rehearsal, run, self._limits, self._scoring, self._interruptions, bar)
@@ -70,6 +82,7 @@ class _Search:
         shared = found.peak or run.peak
         peaks = self._peaks_of_parts(shared)
         peak = max(peaks.values(), default=shared)
+        lowest, highest = (each * peak / shared for each in found.good_range) if peaks else found.good_range
         search = PeakSearch(
             peak=peak,
             peaks=peaks,
@@ -82,7 +95,7 @@ class _Search:
             warnings=[*self._warnings, *found.warnings],
             _several_rules=run.several_rules,
             verdict=found.verdict,
-            good_range=(found.good_range[0] * peak / shared, found.good_range[1] * peak / shared),
+            good_range=(lowest, min(highest, max(self._bounds[1], peak))),
             applied=apply and (found.peak is not None or bool(peaks)),
         )
         choice = PeakChoice.of_search(search, self._rehearsal.model, trials.first_step)
@@ -96,7 +109,8 @@ class _Search:
         peaks = {}
         for key, (name, launched) in self._run.parts.items() if self._factors else ():
             own = launched * shared / self._run.peak
-            peaks[name] = min(max(own * self._factors.get(key, 1), min(low, own)), high)
+            rounded = float(f"{own * self._factors.get(key, 1):.3g}")
+            peaks[name] = min(max(rounded, min(low, own)), high)
             self._factors[key] = peaks[name] / own
         return peaks
 

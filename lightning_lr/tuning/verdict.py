@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from lightning_lr.control.saved_search import Verdict
 from lightning_lr.tuning.evidence import LEARNT, MANY_PASSES, Evidence
-from lightning_lr.tuning.rungs import TIE, TRUSTED_TRIAL
+from lightning_lr.tuning.rungs import TIE, TRUSTED_TRIAL, Rung
 
 _DOUBTFUL_REACH = 1.5  # The factor by which any doubt widens the range.
 _WIDE = 7.9  # A ratio between peaks.
@@ -138,7 +138,21 @@ def _what_was_seen(evidence: Evidence) -> str:
     score = abs(rung.results[rung.best].score)
     before = "" if untrained is None or untrained.score == math.inf else f", against {abs(untrained.score):.4g} before"
     return (
-        f"no trial did better than the untrained model, which is the model as this fit got it. The best scored "
-        f"{score:.4g}{before}, and a gain counts only if the training loss falls too. The model may be trained "
-        f"already, or need more than {evidence.scored[-1].steps} steps to show progress: then raise cost"
+        "no trial did clearly better than the untrained model, which is the model as this fit got it. The best scored "
+        f"{score:.4g}{before}. {_likely_cause(evidence, rung)}"
     )
+
+
+def _likely_cause(evidence: Evidence, rung: Rung) -> str:
+    first = evidence.rungs[0]
+    steps = evidence.scored[-1].steps
+    own = first.results.get(evidence.start)
+    if rung.gain() < -LEARNT:
+        return "Every peak that was tried did harm, so try a lower one"
+    if steps < TRUSTED_TRIAL:
+        return f"The cost left each trial only {steps} steps beside its validation, so raise cost"
+    if rung.gain() > LEARNT:
+        return "The training loss does not bear that gain out, so it may be chance"
+    if own and first.untrained and own.score - first.untrained.score > LEARNT * abs(first.untrained.score):
+        return f"The model may be trained already. Your own rate scored {abs(own.score):.4g}, so lower it"
+    return f"The model may be trained already, or need more than {steps} steps to show progress: then raise cost"

@@ -16,10 +16,12 @@ from unittest import mock
 
 import torch
 import yaml
-from lightning.pytorch.callbacks import Checkpoint, StochasticWeightAveraging
+from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, StochasticWeightAveraging
 
 from lightning_lr import (
+    AutoLR,
     AutoPeak,
+    CombinedOptimizer,
     Constant,
     Cooldown,
     Cosine,
@@ -37,7 +39,22 @@ from lightning_lr.cli import ScheduleCLI
 from lightning_lr.compat import detectron, fairseq, paddle, timm, transformers
 from lightning_lr.trainer.binding.peaks import PeakChoice
 from lightning_lr.trainer.fit.coordinator import Coordinator
-from tests.harness import QUIET, SGD, AdamW, Scripted, Toy, at_step, current, fit, loader, on, plain_optimizer, used
+from tests.harness import (
+    QUIET,
+    SGD,
+    AdamW,
+    Scripted,
+    Stock,
+    Toy,
+    at_step,
+    current,
+    fit,
+    loader,
+    on,
+    plain_optimizer,
+    recording,
+    used,
+)
 from tests.trainer.recovery.runs import Harmed, every_16
 
 HALVING = Plateau(factor=0.5, patience=0)
@@ -181,6 +198,35 @@ def scaled_by_a_file():
     return [rule, at_step(2, lambda trainer: rule.set_scale(0.1))], {"max_epochs": 4}
 
 
+def chosen_for_early_stopping():
+    """It is saved within the cooldown at the stop."""
+    return [AutoLR(peak=0.5), EarlyStopping("val_loss", patience=3)], {"max_epochs": 10}
+
+
+def chosen_for_its_scheduler():
+    model = Stock(partial(torch.optim.lr_scheduler.StepLR, step_size=1, gamma=0.5))
+    return [AutoLR(peak=0.25)], {"model": model, "max_epochs": 4}
+
+
+class Combined(Toy):
+    def configure_optimizers(self):
+        self.parts = [torch.optim.SGD([weight], lr=1.0) for weight in self.weights[:2]]
+        return recording(CombinedOptimizer)(*self.parts)
+
+
+def searched_by_parts():
+    def miss(module):
+        pairs = zip(module.weights, (-4, -0.25), strict=False)
+        return 1 + sum(math.log(weight[0].item() / best) ** 2 for weight, best in pairs)
+
+    return [ScheduleCallback(Linear(), peak=AutoPeak(cost=700))], {"model": Combined(metric=miss), "max_epochs": 4}
+
+
+def in_doubt():
+    """It is saved when the weights have been wrecked, and before the rewind."""
+    return [ScheduleCallback(Linear()), every_16()], {"model": Harmed({40: 50}), "max_epochs": 15, "val": None}
+
+
 def averaged():
     swa = StochasticWeightAveraging(0.1, swa_epoch_start=2, annealing_epochs=2, annealing_strategy="linear")
     return [ScheduleCallback(Linear()), swa], {"max_epochs": 4}
@@ -227,6 +273,10 @@ TEN_STEPS = Case(5, rules({"schedule": Linear(warmup="20%")}, max_steps=10))
 GOING_BACK = Plateau(factor=0.5, patience=0, window=2, max_cuts=2, restore_best=True)
 
 CHECKPOINTS = {
+    "chosen_for_early_stopping": Case(17, chosen_for_early_stopping),
+    "chosen_for_its_scheduler": Case(6, chosen_for_its_scheduler),
+    "searched_by_parts": Case(5, searched_by_parts),
+    "in_doubt": Case(45, in_doubt),
     "recovered": Case(20, recovered),
     "searched": Case(5, searched),
     "searched_by_itself": Case(5, searched_by_itself),

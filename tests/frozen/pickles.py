@@ -201,6 +201,11 @@ if hasattr(lr, "AutoPeak"):  # From 0.3.0 on.
             lr.ScheduleCallback(partial(torch.optim.lr_scheduler.ReduceLROnPlateau, patience=0), plateau=lr.Plateau())
         ],
     }
+if hasattr(lr, "AutoLR"):  # From 0.4.0 on.
+    FOR_A_TRAINER |= {
+        "auto_lr": lambda: [lr.AutoLR(peak=0.5, recovery=False)],
+        "auto_lr_with_bounds": lambda: [lr.AutoLR(lr.AutoPeak(cost=2, low=0.01, high=0.25))],
+    }
 
 
 def drive(scheduler, steps):

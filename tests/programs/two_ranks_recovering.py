@@ -6,14 +6,15 @@ from unittest import mock
 
 import torch
 from lightning.pytorch import LightningModule
+from lightning.pytorch.callbacks import EarlyStopping
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel, StateDictType
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
-from lightning_lr import DivergenceRecovery, Plateau, ScheduleCallback
-from tests.harness import SHARDS_ON_CPU, Toy, every_step, fit, on
+from lightning_lr import CombinedOptimizer, Cooldown, DivergenceRecovery, Linear, Plateau, ScheduleCallback
+from tests.harness import SHARDS_ON_CPU, Toy, every_step, fit, on, used
 from tests.programs.two_ranks import report, steered
 
 
@@ -139,12 +140,54 @@ def restoring(kind):
     report(f"restoring_{kind}", trainer.global_rank, seen | {"end": weights(trainer)})
 
 
+class Combining(Network):
+    def __init__(self, kind, is_by_hand):
+        super().__init__(kind)
+        self.automatic_optimization = not is_by_hand
+
+    def training_step(self, batch):
+        loss = self.layers(torch.full((2, 4), float(batch)).cumsum(0).sin()).square().mean()
+        if not self.automatic_optimization:
+            self.manual_backward(loss)
+            self.configure_gradient_clipping(None)
+            for optimizer in self.optimizers():
+                optimizer.step()
+                optimizer.zero_grad()
+        return loss
+
+    def configure_optimizers(self):
+        first, *others = self.parameters()
+        parts = [torch.optim.SGD([first], 0.1, 0.9), torch.optim.AdamW(others, 0.01)]
+        return CombinedOptimizer(*parts) if self.automatic_optimization else parts
+
+
+def combining(kind):
+    def run(is_by_hand, *more, **options):
+        model = Combining(kind, is_by_hand)
+        return weights(train(model, ScheduleCallback(Linear()), *more, batches=4, val=None, max_epochs=3, **options))
+
+    ends = [run(True), run(False, every_step(f"combined_{kind}")), run(False, ckpt=f"combined_{kind}/step=4.ckpt")]
+    report(f"combining_{kind}", torch.distributed.get_rank(), ends)
+
+
+def stopping_early():
+    """Only rank 1 runs out of patience."""
+    model = Toy(metric=lambda module: 1 if module.global_rank else -module.current_epoch)
+    rule = ScheduleCallback(cooldown=Cooldown(4, when="early_stop", shape="linear"))
+    stopper = EarlyStopping("val_loss", patience=2)
+    trainer = fit(rule, stopper, model=model, batches=8, max_epochs=99, devices=2, strategy="ddp")
+    report("stopping_early", trainer.global_rank, used(trainer.optimizers[0]))
+
+
 if __name__ == "__main__":
     warnings.filterwarnings("error", "lightning_lr")
     sharded = ["fsdp2", "fsdp"] * SHARDS_ON_CPU
     for kind in ("ddp", "scaler", *sharded):
         recovering(kind)
     giving_up()
+    stopping_early()
+    for kind in ("ddp", *sharded[:1]):
+        combining(kind)
     for kind in ("ddp", "zero", *sharded):
         restoring(kind)
     if SHARDS_ON_CPU:

@@ -269,3 +269,13 @@ def test_the_helper_searches_on_copies_of_the_sharded_model(sharded_searches, la
 
     # No trial makes a process group, or keeps whole weights that the real model has freed.
     assert [each["held"] for each in trials] == [real["held"]] * len(trials)
+
+
+@pytest.mark.parametrize("kind", ["ddp", SHARDED[0]])
+def test_a_combined_optimizer_equals_stepping_by_hand_and_resumes(recovering, kind):
+    by_hand, combined, resumed = recovering(f"combining_{kind}")
+    assert by_hand == combined == resumed
+
+
+def test_all_ranks_cool_down_when_one_runs_out_of_patience(recovering):
+    assert recovering("stopping_early") == [1] * 12 + FALL

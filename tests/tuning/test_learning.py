@@ -52,7 +52,7 @@ def test_beating_a_peak_that_did_harm_is_no_learning(cost):
     def harm(peak):
         return UNTRAINED if peak < 1e-4 else dip(1)(peak) + 1.01
 
-    with pytest.warns(UserWarning, match="no trial did better than the untrained model"):
+    with pytest.warns(UserWarning, match="no trial did clearly better than the untrained model"):
         search, rates = searched_run(harm, harm, cost)
     assert (search.verdict, search.applied, rates) == ("no learning", False, {1})
 

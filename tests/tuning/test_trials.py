@@ -1,7 +1,9 @@
 """What a trial shares with the run, and how a search ends."""
 
+import itertools
 import math
 import os
+import random
 import signal
 import time
 import tracemalloc
@@ -329,3 +331,81 @@ def test_the_fit_ends_if_a_trial_changed_the_weights():
     seed_everything(0)
     with pytest.raises(RuntimeError, match="weights cannot be trusted"):
         known(model=(model := Reaching()), val=None)
+
+
+NOISE = np.random.default_rng(0)
+
+
+class Noisy(torch.utils.data.Dataset):
+    def __len__(self):
+        return 100
+
+    def __getitem__(self, index):
+        return int(NOISE.integers(1000))
+
+
+class Cycling(torch.utils.data.IterableDataset):
+    def __init__(self):
+        self.samples = itertools.cycle(range(17))
+
+    def __iter__(self):
+        return (each for each in self.samples)
+
+
+def collating():
+    draw = random.Random(0)
+    return DataLoader(range(100), collate_fn=lambda _: draw.randrange(1000))
+
+
+@pytest.mark.parametrize("data", [lambda: DataLoader(Noisy()), lambda: DataLoader(Cycling()), collating])
+def test_what_the_data_draws_from_is_put_back(data):
+    class Reading(Known):
+        def on_train_batch_start(self, batch, batch_idx):
+            read.append(int(batch)) if not in_trial(self.trainer) else None
+
+    read, start = [], NOISE.bit_generator.state
+    for peak in (AutoPeak(cost=120), None):
+        NOISE.bit_generator.state = start
+        fit(ScheduleCallback(peak=peak), model=Reading(), batches=data(), max_steps=40)
+    assert read[:40] == read[40:]
+
+
+@pytest.mark.parametrize("hold", [iter, itertools.cycle])
+def test_a_loaders_iterator_in_the_module_is_refused(hold):
+    model = Known()
+    model.extra = hold(loader(9))
+    with pytest.raises(ValueError, match="can be read only once"):
+        fit(ScheduleCallback(peak="auto"), model=model, max_steps=40)
+    assert next(model.extra) == 0
+
+
+def test_a_configure_optimizers_that_works_only_once_is_refused_with_the_cause():
+    class Once(Known):
+        def configure_optimizers(self):
+            self.settings.pop("name")
+            return super().configure_optimizers()
+
+    model = Once()
+    model.settings = {"name": "SGD"}
+    with pytest.raises(ValueError, match="calls configure_optimizers again.*KeyError"):
+        fit(ScheduleCallback(peak="auto"), model=model, max_steps=40)
+
+
+def test_writers_are_known_by_their_source_and_the_others_are_named(said):
+    class Clipping(Callback):
+        def on_train_batch_end(self, trainer, module, *_):
+            module.apply(lambda each: None)
+
+    def thaw(trainer, module):
+        module.weights.requires_grad_(True)
+
+    watcher = on("on_train_batch_end", lambda trainer: None)
+    callbacks = Clipping(), LambdaCallback(on_train_epoch_end=thaw), watcher
+    fit(ScheduleCallback(peak=AutoPeak(cost=120)), *callbacks, model=Known(), batches=20, max_epochs=2)
+    assert sum("The trials leave out Hook." in line for line in said) == 1
+
+
+def test_find_peak_keeps_to_the_rules_options():
+    trainer = trainer_with(ScheduleCallback(peak=AutoPeak(cost=100, high=BEST / 8)), max_steps=640)
+    search = find_peak(trainer, Known((1e-4,)), loader(640), loader(1), cost=120)
+    assert (max(each.peak for each in search.trials), search.cost <= 120) == (BEST / 8, True)

@@ -33,6 +33,8 @@ def changes_training(callback: Callback) -> bool:
         return bool(callback.in_trials)
     if is_a(callback, ModelPruning) or other_callbacks.declared_state(callback):
         return True
+    if is_a(callback, LambdaCallback):
+        return writers.hooks_write(callback)
     return _is_the_users(callback) and writers.writes(callback.__class__)  # type: ignore[arg-type]
 
 

@@ -42,6 +42,10 @@ class Cast:
     def changes_training(self, callback: Callback) -> bool:
         return callback_choice.changes_training(callback) or any(each is callback for each in self._shown_to_change)
 
+    def left_out_in_doubt(self) -> list[Callback]:
+        in_doubt = filter(callback_choice.is_in_doubt, self._callbacks)
+        return [each for each in in_doubt if not self.changes_training(each)]
+
     def set_aside(self) -> Callable[[list[Callback]], None]:
         """Make later copies from the present state, since the real run is about to begin.
 
@@ -118,7 +122,13 @@ def _let_hooks_be_registered_again(model: Any) -> None:
     hook = model.configure_optimizers
 
     def configure_optimizers() -> Any:
-        with tensor_copy.without_doubled_hooks(model):
-            return hook()
+        try:
+            with tensor_copy.without_doubled_hooks(model):
+                return hook()
+        except Exception as error:
+            raise ValueError(
+                f"Each trial calls configure_optimizers again, on a copy of the model, and that raised {error!r}. Let "
+                "it use nothing up, or give the peak as a number."
+            ) from error
 
     Patch(model, configure_optimizers=configure_optimizers)

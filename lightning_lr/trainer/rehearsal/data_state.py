@@ -3,10 +3,12 @@
 import contextlib
 import copy
 import functools
+import itertools
 import mmap
 import operator
 from collections.abc import Iterator
 from io import IOBase
+from types import FunctionType
 from typing import Any
 
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
@@ -15,10 +17,11 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
 
 from lightning_lr.trainer.adapters.other_callbacks import is_a
-from lightning_lr.trainer.rehearsal.references import reachable
-from lightning_lr.trainer.state.attributes import Contents
+from lightning_lr.trainer.rehearsal.references import held_by, reachable
+from lightning_lr.trainer.state.attributes import Contents, is_a_generator
 
 _LONGEST_ORDER = 2**24  # Entries of a list or a row of numbers, which may be shuffled in place.
+_READING = ("__getitem__", "__getitems__", "__iter__")
 _SMALL = 2**14  # Elements of any other array, or entries of a dict. More than that is data.
 
 
@@ -84,7 +87,10 @@ class _DataContents(Contents):
         if is_data(item) or _is_plain_iterator(item):
             inner = super()._remember(vars(item))
             self._remember_iterators(item)
-            return inner
+            methods = (getattr(type(item), name, None) for name in _READING)
+            return [*inner, *filter(None, methods)]
+        if isinstance(item, FunctionType):
+            return list(filter(is_a_generator, _used_by(item)))
         return super()._remember(item)
 
     def _remember_array(self, array: Any) -> None:
@@ -100,6 +106,12 @@ class _DataContents(Contents):
         for name, held in vars(holder).items() if isinstance(holder, IterableDataset | Sampler) else ():
             if isinstance(held, Iterator) and not isinstance(held, IOBase) and not _is_plain_iterator(held):
                 self.undo.append(functools.partial(_renew, holder, name, at_same_position(held)))
+
+
+def _used_by(function: FunctionType) -> list[Any]:
+    """Return what a function closes over, and the globals that it names."""
+    closed_over = [each for cell in function.__closure__ or () for each in held_by(cell)]
+    return [*closed_over, *map(function.__globals__.get, function.__code__.co_names)]
 
 
 def _is_plain_iterator(item: object) -> bool:
@@ -127,9 +139,12 @@ def at_same_position(source: Any) -> Any:
     """Return a second iterator over the same samples. Anything that starts again in `__iter__` is returned itself."""
     if not isinstance(source, Iterator) or _is_plain_iterator(source):
         return source
-    within = reachable(source, lambda each: not isinstance(each, Iterator | tuple))
+    within = list(reachable(source, lambda each: not isinstance(each, Iterator | tuple)))
+    memo = {id(each): each for each in within if not isinstance(each, Iterator | tuple)}
+    for cycle in (each for each in within if isinstance(each, itertools.cycle)):  # It adds to a list as it goes.
+        memo |= {id(each): list(each) for each in held_by(cycle) if isinstance(each, list)}
     try:
-        return copy.deepcopy(source, {id(each): each for each in within if not isinstance(each, Iterator | tuple)})
+        return copy.deepcopy(source, memo)
     except (NotImplementedError, TypeError):
         raise ValueError(
             f"The data comes from a {type(source).__name__} that can be read only once, so the trials would use it "

@@ -7,7 +7,8 @@ tensors that `weight_norm` has computed.
 
 import copy
 import io
-from types import CellType, FunctionType, GeneratorType, MethodType, ModuleType
+from collections.abc import Iterator
+from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any, TypeVar
 
 from lightning.pytorch import Callback, Trainer
@@ -121,10 +122,10 @@ def _stand_in(item: Any) -> Any:
         return DummyLogger().experiment
     if isinstance(item, io.IOBase) and not item.closed and item.writable():
         return io.StringIO() if isinstance(item, io.TextIOBase) else io.BytesIO()
-    if isinstance(item, GeneratorType):
+    if isinstance(item, Iterator) and not isinstance(item, io.IOBase) and not _can_be_copied(item):
         raise ValueError(
-            "The model holds a generator that can be read only once, so the trials would use it up. Create it in "
-            "on_train_start()."
+            f"The model holds a {type(item).__name__} that can be read only once, so the trials would use it up. "
+            "Create it in on_train_start()."
         )
     is_foreign = _is_from(item, _SHARED) and not hasattr(item, "__setstate__")
     owns_a_resource = hasattr(type(item), "__del__") and not is_a(item, Callback)  # A dropped copy would close it.

@@ -109,4 +109,4 @@ def _limits_of(real: Trainer) -> dict[str, Any]:
 def _silent_logger(package: Any, folder: str) -> Any:
     """Return a logger that logs nothing, and whose folders are all the given one."""
     folders = dict.fromkeys(("root_dir", "log_dir", "save_dir"), folder)
-    return type("TrialLogger", (package.loggers.logger.DummyLogger,), folders)()
+    return type("TrialLogger", (package.loggers.logger.DummyLogger,), folders | {"version": 0})()

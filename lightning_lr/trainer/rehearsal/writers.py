@@ -12,7 +12,7 @@ from lightning_lr.trainer.adapters import internals
 _IN_TRAINING = ("on_train_start", "on_train_epoch_", "on_train_batch_", "on_before_", "on_after_", "on_validation_")
 # What these return is a part of what they were called on, or with.
 _ALIASING = {"parameters", "modules", "children", "buffers", "values", "items", "detach", "zip", "enumerate", "list"}
-_WRITING = {"freeze", "unfreeze", "add_param_group", "load_state_dict", "setattr", "register_hook", "step"}
+_WRITING = {"freeze", "unfreeze", "add_param_group", "load_state_dict", "setattr", "register_hook", "step", "apply"}
 _NO_TRAINING_STATE = {"should_stop", "callback_metrics", "logger", "loggers", "experiment"}
 
 
@@ -22,6 +22,24 @@ def writes(callback_class: Any) -> bool:
     methods = {each.name: each for cls in reversed(callback_class.__mro__) for each in _methods_of(cls)}
     hooks = [each for name, each in methods.items() if name.startswith(_IN_TRAINING)]
     return any(_writes(hook, {each.arg for each in hook.args.args[1:]}, methods) for hook in hooks)
+
+
+def hooks_write(callback: object) -> bool:
+    """Say the same of the functions that a `LambdaCallback` was given."""
+    hooks = [each for name, each in vars(callback).items() if name.startswith(_IN_TRAINING)]
+    parsed = [function for hook in hooks for function in _parsed(hook)]
+    return any(_writes(each, {argument.arg for argument in each.args.args}, {}) for each in parsed)
+
+
+def _parsed(function: Any) -> list[Any]:
+    """Return the definitions that begin on a function's first line. A lambda's own lines may not parse alone."""
+    try:
+        lines, _ = inspect.findsource(function)
+        nodes = ast.walk(ast.parse("".join(lines)))
+        first = function.__code__.co_firstlineno
+        return [each for each in nodes if isinstance(each, ast.FunctionDef | ast.Lambda) and each.lineno == first]
+    except (AttributeError, OSError, TypeError, SyntaxError):
+        return []
 
 
 def _methods_of(cls: type) -> list[ast.FunctionDef]:

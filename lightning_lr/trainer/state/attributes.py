@@ -120,3 +120,8 @@ def _undo_of_generator(item: Any) -> Callable[[], object] | None:
     if type(item).__module__.startswith("numpy.random") and hasattr(item, "bit_generator"):
         return functools.partial(setattr, item.bit_generator, "state", item.bit_generator.state)
     return None
+
+
+def is_a_generator(item: object) -> bool:
+    """Say whether an object draws random numbers."""
+    return _undo_of_generator(item) is not None
