@@ -253,6 +253,7 @@ class PyTorchTabular:
     def train(self, seed, callbacks, times=1):
         from pytorch_tabular import TabularModel, config, models
 
+        seed_everything(seed, verbose=False)  # Its own seed comes after the first weights are drawn.
         train, _ = self.data()
         stopping = {"max_epochs": 1000, "early_stopping_patience": longer(3, times)}
         self.model = TabularModel(

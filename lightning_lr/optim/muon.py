@@ -15,7 +15,7 @@ def muon_split(model: nn.Module, blocks: Blocks | None = None) -> tuple[list[nn.
     Args:
         model: Any module, such as a LightningModule.
         blocks: The hidden blocks or their container, as modules or names. By default they are found as for
-            `param_groups`. In a model with no stack of blocks, all matrices but the first and the last are hidden.
+            `param_groups`. In a model with no stack of blocks, all but the first and the last layer are hidden.
 
     Returns:
         The hidden matrices for Muon, and the other parameters for an optimizer such as AdamW.
@@ -40,9 +40,12 @@ def muon_split(model: nn.Module, blocks: Blocks | None = None) -> tuple[list[nn.
             if isinstance(module, nn.Embedding | nn.EmbeddingBag):
                 outer.add(parameter)
     inside = depths.block_names(model, blocks)
-    for index, (name, parameter) in enumerate(matrices.items()):
+    kernels = {each.weight for each in model.modules() if isinstance(each, nn.Conv1d | nn.Conv2d | nn.Conv3d)}
+    flat = set(matrices.values())
+    layers = [each for each in model.parameters() if each in kernels or each in flat]
+    for name, parameter in matrices.items():
         is_in_a_block = any(name.startswith(f"{block}.") for block in inside)
-        is_at_an_end = index in (0, len(matrices) - 1) or depths.is_named_as_an_end(name)
+        is_at_an_end = parameter is layers[0] or parameter is layers[-1] or depths.is_named_as_an_end(name)
         if not is_in_a_block and (inside or is_at_an_end):
             outer.add(parameter)
     hidden = set(matrices.values()) - outer

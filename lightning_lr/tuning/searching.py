@@ -70,7 +70,7 @@ class _Search:
     def run(self, apply: bool) -> Searched:
         run = self._run
         trainer = self._rehearsal.trainer
-        share = f", or {self._planned / run.steps:.0%} of the run" if run.steps else ""
+        share = f", or {self._planned / run.steps:.0%} of the run" if run.steps and not run.likely_steps else ""
         say(f"Searching for the peak rate, from {run.peak:.3g}. This takes up to {self._planned:,} steps{share}.")
         if left_out := self._rehearsal.cast.left_out_in_doubt():
             names = ", ".join(dict.fromkeys(type(each).__name__ for each in left_out))
@@ -89,7 +89,7 @@ class _Search:
             start=run.peak,
             trials=trials.listed,
             cost=math.ceil(trials.spent),
-            run_steps=run.steps,
+            run_steps=None if run.likely_steps else run.steps,
             monitor=self._scoring.monitor or "score",
             mode=self._scoring.mode,
             warnings=[*self._warnings, *found.warnings],

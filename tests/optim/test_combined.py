@@ -134,3 +134,8 @@ def test_muon_split_of_a_transformer():
     assert len(muon_split(model, ["transformer.h.1"])[0]) == 4
     with pytest.raises(ValueError, match="no trainable matrix"):
         muon_split(nn.Linear(2, 2))
+
+
+def test_a_matrix_after_convolutions_is_hidden():
+    model = torch.nn.Sequential(torch.nn.Conv2d(1, 2, 3), torch.nn.Linear(4, 5), torch.nn.Linear(5, 2))
+    assert [tuple(each.shape) for each in muon_split(model)[0]] == [(5, 4)]

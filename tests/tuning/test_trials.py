@@ -162,7 +162,7 @@ class Thawing(Known):
 def test_a_trial_meets_the_thaw_at_the_same_share_and_reads_on(epochs, batches):
     model = Thawing()
     trainer = trainer_with(ScheduleCallback(), BackboneFinetuning(epochs // 3), max_epochs=epochs)
-    search = find_peak(trainer, model, loader(batches), loader(1), cost=113)
+    search = find_peak(trainer, model, loader(batches), loader(1), cost=104)
     assert {trial.steps for trial in search.trials} == {12}
     assert {len(used(run[0], 1)) for run in model.runs} == {8}
     assert model.read[:12] == [step % batches for step in range(12)]
@@ -186,8 +186,8 @@ def test_a_module_that_gathers_its_outputs_gets_them_in_order():
             pass
 
     model = Gathering()
-    search = find_peak(trainer_with(ScheduleCallback(), max_steps=640), model, loader(640), loader(1000), cost=160)
-    assert model.validated == [0, 1] * len(search.trials)
+    find_peak(trainer_with(ScheduleCallback(), max_steps=640), model, loader(640), loader(1000), cost=160)
+    assert model.validated == [0, 1] * len(model.runs)
 
 
 def test_an_endless_validation_stream_with_a_batch_size():

@@ -18,7 +18,7 @@ from lightning_lr.optim.slots import Slot
 from lightning_lr.schedules.decays import Constant
 from lightning_lr.schedules.lengths import parse
 from lightning_lr.trainer.adapters.patch import Patch
-from lightning_lr.trainer.binding import other_schedulers
+from lightning_lr.trainer.binding import other_schedulers, step_hook
 from lightning_lr.trainer.binding.kept_schedulers import CannotFollow, KeptSchedulers
 from lightning_lr.trainer.options import RuleSpec
 from lightning_lr.trainer.rule import Rule
@@ -47,6 +47,7 @@ def check(trainer: Trainer, configs: list[Any]) -> None:
             raise CannotFollow(scheduler, "it reads a metric in its own way")
         if len(set(scheduler.min_lrs)) > 1:
             raise CannotFollow(scheduler, "its groups differ in min_lr")
+    step_hook.check(trainer, [each.scheduler for each in configs], plateaus)
 
 
 def kept_rule(trainer: Trainer, configs: list[Any], options: dict[str, Any]) -> Rule:

@@ -132,7 +132,7 @@ class Follower:
         """Let the module's code see the Trainer as it stands at this tick, and with the copies as its schedulers."""
         trainer = self._trainer
         with contextlib.ExitStack() as stack:
-            if self.ticks <= max(each.frequency for each in self.configs):  # torch misses the optimizer's step.
+            if any(map(_is_at_its_first_step, self.configs)):  # torch misses the optimizer's step.
                 stack.enter_context(warnings.catch_warnings())
                 warnings.simplefilter("ignore")
             if self._kept.reads_the_trainer:
@@ -150,6 +150,11 @@ class Follower:
         yield
         if any(group["lr"] is not rate for group, rate in zip(groups, before, strict=True)):
             raise CannotFollow(self.configs[0].scheduler, "lr_scheduler_step writes to the optimizer by itself")
+
+
+def _is_at_its_first_step(config: Any) -> bool:
+    parts = [config.scheduler, *getattr(config.scheduler, "_schedulers", ())]
+    return any(getattr(each, "_step_count", None) == 1 for each in parts)
 
 
 def _plain(value: Any) -> Any:

@@ -160,6 +160,11 @@ class DivergenceRecovery(EitherCallback):
             self._runner.before_validation()
 
     @override
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._runner is not None:
+            self._runner.after_epoch()
+
+    @override
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._runner is not None:
             self._runner.finish()

@@ -131,11 +131,13 @@ class NonFiniteWatch(TorchFunctionMode):
     """Notes whether any function of torch gives NaN or plus infinity within its `with` block. It waits each time."""
 
     has_seen_one = False
+    last_number: Tensor | None = None  # The last single number with a graph. It is the loss, if a guard drops that.
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
-        if not self.has_seen_one and isinstance(result, Tensor) and result.grad_fn is not None:
-            self.has_seen_one = any_bad([result])
+        if isinstance(result, Tensor) and result.grad_fn is not None:
+            self.has_seen_one = self.has_seen_one or any_bad([result])
+            self.last_number = result.detach() if result.ndim == 0 else self.last_number
         return result
 
 

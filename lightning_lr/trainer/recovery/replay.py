@@ -101,6 +101,8 @@ class Replay:
             return result
         with NonFiniteWatch() as watch:
             result = self.run(batch)
+        if result.loss is None and watch.last_number is not None:
+            result = result._replace(loss=float(watch.last_number.real))
         return result._replace(was_guarded=result.gradient_norm == 0 and watch.has_seen_one)
 
     def whole(self, saved: SavedState) -> SavedWeights:

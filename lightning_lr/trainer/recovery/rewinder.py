@@ -157,10 +157,10 @@ class Rewinder:
                 )
             detector.clear()
 
-    def rewind_if_damaged(self, *, by_loss: bool = True) -> bool:
+    def rewind_if_damaged(self) -> bool:
         """Rewind if a replay shows that the weights have got worse, unless that is no cure. Say whether it did."""
         detector = self._detector
-        first_loss = detector.first_loss if by_loss and self._judges_by_loss else None
+        first_loss = detector.first_loss if self._judges_by_loss else None
         candidates = self._snapshots.candidates(self._step)
         found = self._inspector.find_damage(
             candidates, first_loss, leapt=detector.skips_in_a_row + self.leaps_in_a_row > 2

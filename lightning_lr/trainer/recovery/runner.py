@@ -68,7 +68,11 @@ class RecoveryRunner:
     # The moments of a step, in their order.
 
     def before_batch(self, batch: Any, batch_idx: int) -> None:
+        self._guard.leave_out_late_logs()
         self._coming_batch = batch, batch_idx
+
+    def after_epoch(self) -> None:
+        self._guard.leave_out_late_logs()
 
     def _before_training_step(self) -> None:
         """Keep what a skip or a replay would need. Every `on_train_batch_start` hook has run by now."""
@@ -119,6 +123,7 @@ class RecoveryRunner:
             self._guard.after_own_changes()
 
     def before_validation(self) -> None:
+        self._guard.leave_out_late_logs()
         self._check_now(on_all_ranks=True)
 
     def _before_checkpoint(self) -> None:
@@ -183,13 +188,13 @@ class RecoveryRunner:
             skips.check_streak(self._trainer, self._detector.skips_in_a_row, found)
 
     def _after_idle_step(self) -> None:
-        """Find out whether a row of steps without a gradient comes from a guard against values that are not finite."""
+        """Find out whether a row of steps without a gradient comes from a guard against a blow-up."""
         detector = self._detector
         detector.skips_in_a_row += 1
         in_a_row = detector.skips_in_a_row
         is_due = detector.suspects_skips or self._idle_in_a_row == 3  # Skips may have come before.
         if self._inspector.has_applied and is_due and in_a_row > self._longest_harmless_pause:
-            if self._rewinder.rewind_if_damaged(by_loss=False):
+            if self._rewinder.rewind_if_damaged():
                 return
             self._is_guarding = self._inspector.saw_bad_results
             if not self._is_guarding:

@@ -40,5 +40,5 @@ def check_streak(trainer: Trainer, in_a_row: int, evidence: Evidence) -> None:
             trainer,
             f"The model has learnt nothing for {in_a_row} steps, because every batch was bad."
             f"{where(evidence._asdict())} Check the data. The run stops after {MOST_IN_A_ROW - in_a_row} more in a "
-            "row.",
+            "row. If the loss has grown on purpose, pass skip_outliers=False.",
         )

@@ -80,6 +80,7 @@ class StepGuard:
         self.step: Step | None = None  # The one that is under way.
         self._attributes = SpoiledAttributes(trainer.lightning_module)
         self._logged = Logged(trainer)
+        self._logged_before_a_bad_step: Any = None
         self.edits = Edits()
         self._buffer_stamps = self.buffers.stamps()
         self._norms_at_gradient: list[Tensor] = []
@@ -178,10 +179,17 @@ class StepGuard:
             self.buffers.mend(step.buffers_before)
         if fate is not Fate.APPLIED:
             self._attributes.mend(step.attributes_before)
-        if fate not in (Fate.APPLIED, Fate.IDLE):
+        if fate not in (Fate.APPLIED, Fate.IDLE) or (fate is Fate.IDLE and self._logged.is_spoiled()):
             self._logged.restore(step.logged_before)
+            self._logged_before_a_bad_step = step.logged_before
         self._buffer_stamps = self.buffers.stamps()
         return fate
+
+    def leave_out_late_logs(self) -> None:
+        """Take out of the means what the hooks after ours have logged of a bad step."""
+        if self._logged_before_a_bad_step is not None:
+            self._logged.restore(self._logged_before_a_bad_step)
+            self._logged_before_a_bad_step = None
 
     def _fate_of(self, step: Step, is_scale_at_fault: Callable[[Overflow], bool]) -> Fate:
         if step.is_void:

@@ -23,6 +23,14 @@ class Logged:
         states = [(each, {name: _kept(part) for name, part in each.metric_state.items()}) for each in self._metrics]
         return internals.running_means(self._trainer), states
 
+    def is_spoiled(self) -> bool:
+        """Say whether a mean or a metric holds a value that is not finite. This waits for the device."""
+        means = [each.get("value") for each in internals.running_means(self._trainer).values()]
+        states = [part for each in self._metrics for part in each.metric_state.values()]
+        latest = [part[-1] if isinstance(part, list) and part else part for part in states]
+        is_bad_mean = any(not each.isfinite().all() for each in means if isinstance(each, Tensor))
+        return is_bad_mean or any(each.isnan().any() for each in latest if isinstance(each, Tensor))
+
     def restore(self, saved: tuple[Any, list[tuple[Any, dict[str, Any]]]]) -> None:
         means, states = saved
         internals.set_running_means(self._trainer, means)
@@ -31,7 +39,7 @@ class Logged:
                 if isinstance(part, int):
                     del getattr(metric, name)[part:]
                 elif part is not None:
-                    setattr(metric, name, part)
+                    setattr(metric, name, part.clone())
 
 
 def _kept(part: Any) -> Tensor | int | None:

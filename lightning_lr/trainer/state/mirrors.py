@@ -59,7 +59,10 @@ class Mirrors:
         if not (shapes := {each.shape for each in self._copies_in(value)}):
             return False
         wanted = {each.shape for each in self._trained() if each.numel() > 1}
-        return bool(wanted) and wanted <= shapes
+        return bool(wanted) and (wanted <= shapes or self._shape_as_one_vector() in shapes)
+
+    def _shape_as_one_vector(self) -> tuple[int]:
+        return (sum(each.numel() for each in self._trained()),)
 
     def is_moving(self, key: str) -> bool:
         return key.partition(".")[0] in self.moving
@@ -86,6 +89,9 @@ class Mirrors:
 
     def _equals_the_model(self, copies: list[Tensor]) -> bool:
         sampled = self._trained()[-_SAMPLED:]
+        if copies[-1].shape == self._shape_as_one_vector():
+            pieces = torch.split(copies[-1], [each.numel() for each in self._trained()])
+            copies = [piece.view(each.shape) for piece, each in zip(pieces, self._trained(), strict=True)]
         return all(any(_are_equal(weight, each) for each in copies if each.shape == weight.shape) for weight in sampled)
 
 

@@ -174,6 +174,17 @@ def manual():
     return model
 
 
+def from_the_third_epoch(module, scheduler, metric):
+    if module.current_epoch > 1:
+        scheduler.step(metric)
+
+
+class ByTheLoss(Model):
+    def lr_scheduler_step(self, scheduler, metric):
+        if self.trainer.callback_metrics.get("val_loss", 0) > 0.5:
+            scheduler.step()
+
+
 def writes(module, *_):
     module.trainer.optimizers[0].param_groups[0]["lr"] = 0.5 + module.global_step
 
@@ -184,6 +195,9 @@ def writes(module, *_):
         ({"schedule": Linear()}, {}, "replace_scheduler=True"),
         ({"groups": 0}, {}, "sets all groups"),
         ({"plateau": Plateau()}, {"model": lambda: Model(*CASES["plateau"])}, "has a plateau rule too"),
+        ({}, {"model": lambda: Model(CASES["plateau"][0], lambda _, each, metric: each.step(-metric))}, "own way"),
+        ({}, {"model": lambda: Model(CASES["plateau"][0], from_the_third_epoch)}, "own way"),
+        ({}, {"model": lambda: ByTheLoss(*CASES["by epoch"])}, "reads callback_metrics"),
         ({}, {"model": manual}, "under manual optimization"),
         ({}, {"model": stepping_by_itself}, "outside lr_scheduler_step"),
         ({}, {"model": lambda: Model(CASES["by epoch"][0], writes)}, "writes to the optimizer"),

@@ -193,6 +193,37 @@ def test_a_modules_own_guard_hides_no_blow_up(guard):
     assert (len(trainer.rewinds), final(trainer) < 0.3) == (1, True)
 
 
+@pytest.mark.parametrize(("drops", "rewinds"), [(lambda loss: loss > 50, 1), (lambda loss: loss < 0.3, 0)])
+def test_a_guard_on_the_size_of_the_loss(drops, rewinds):
+    class Dropping(Regression):
+        def training_step(self, batch):
+            loss = super().training_step(batch)
+            return None if drops(loss) else loss
+
+    harm = [once(60, lambda model: model.layers[2].weight.data.mul_(100) is None)] * rewinds
+    trainer = guarded(Dropping(), *harm, steps=120)
+    assert (len(trainer.rewinds), final(trainer) < 0.4) == (rewinds, True)
+
+
+@pytest.mark.parametrize("bad", [5, 9])
+@pytest.mark.parametrize("logs", ["before its guard", "at the end of the batch"])
+def test_nan_stays_out_of_the_mean_wherever_it_is_logged(logs, bad):
+    class Logging(Scripted):
+        def training_step(self, batch):
+            loss = super().training_step(batch)
+            if logs == "before its guard":
+                self.log("mean", loss, on_step=False, on_epoch=True, batch_size=1)
+                return loss if loss.isfinite() else None
+            return loss
+
+        def on_train_batch_end(self, outputs, *_):
+            if logs != "before its guard":
+                self.log("mean", outputs["loss"], on_step=False, on_epoch=True, batch_size=1)
+
+    trainer = guarded(Logging({bad: NAN}, {bad: NAN}), steps=10, batches=10)
+    assert trainer.callback_metrics["mean"] == 1
+
+
 def test_bad_data_behind_a_guard_is_told():
     with pytest.warns(UserWarning, match="learnt nothing for 25 steps"):
         assert guarded(Guarded(shifts=dict.fromkeys(range(20, 50), math.inf)), steps=60).faults == []

@@ -100,3 +100,16 @@ def test_an_average_that_is_swapped_in_until_the_next_epoch_does_not_undo_restor
     callbacks = [Swapping(), restoring()][:: 1 if comes_first else -1]
     fit(*callbacks, *[ModelCheckpoint(monitor="val_loss")] * ranks_checkpoints, model=model, max_epochs=4)
     assert at_start[12] == at_start[8] != at_start[11]
+
+
+def test_an_average_in_one_vector_goes_back():
+    class Flat(Callback):
+        average = None
+
+        def on_train_batch_end(self, trainer, model, *_):
+            weights = torch.nn.utils.parameters_to_vector(model.parameters()).detach()
+            self.average = weights if self.average is None else (self.average + weights) / 2
+
+    flat = Flat()
+    guarded(Network(), spoil(40), flat, steps=45, recovery=every_16())
+    assert flat.average.isfinite().all()
