@@ -90,6 +90,8 @@ def options_in_config(text: bytes) -> dict[str, Any]:
     names = [*_PARTS, OPTIONS]
     ours = {key: value for key, value in config.items() if str(key).partition(".")[0] in names}
     for key in config.keys() - ours.keys() - {"scheduler"}:
+        if key in ("peak", "budget", "scale_file", "total_steps", "on_change", "replace_scheduler"):
+            raise ValueError(f"{key} belongs under {OPTIONS}.")
         if nearest := checks.suggestion(str(key), names, cutoff=0.85):
             raise ValueError(f"{key!r} is not known.{nearest}")
     check_nesting(ours)
@@ -179,7 +181,10 @@ def _hint(complaint: str, arguments: Any) -> str:
     if "Unexpected config:" in complaint:
         return "The config holds no settings: write them as keys and values, as in schedule: Cosine."
     if "'lightning_lr.Schedule'" in complaint or "'class_path': None" in complaint:
-        return "The schedule's class is missing: name it first, as in --schedule=Cosine or class_path: Cosine."
+        return (
+            "The schedule's class is missing: name it first, as in --schedule=Cosine or class_path: Cosine. In a "
+            "config, its arguments go under init_args."
+        )
     classes = [cls for root in (*_SCHEDULES, Plateau, Cooldown) for cls in subclasses(root) if cls.__name__[0] != "_"]
     configs = list(map(_as_yaml, arguments)) if isinstance(arguments, list) else arguments
     words = set(re.findall(r"\w+", f"{configs}"))

@@ -27,6 +27,10 @@ class WithHyperparameters(LightningModule):
         self.save_hyperparameters()
 
 
+def constant_scheduler():
+    return torch.optim.lr_scheduler.ConstantLR(plain_optimizer(1.0))
+
+
 # Each name, with an object that must have it.
 ON_OBJECTS = {
     **dict.fromkeys(["_foreach_add_", "_foreach_norm", "_foreach_zero_", "_utils"], module("torch")),
@@ -43,6 +47,8 @@ ON_OBJECTS = {
     "_optimizer_load_state_dict_pre_hooks": lambda: plain_optimizer(1.0),
     "_optimizer_step_post_hooks": lambda: plain_optimizer(1.0),
     "_option_string_actions": argparse.ArgumentParser,
+    "_schedulers": lambda: torch.optim.lr_scheduler.ChainedScheduler([constant_scheduler()]),
+    "_step_count": constant_scheduler,
     "_orig_mod": lambda: torch.compile(torch.nn.Linear(1, 1)),
     "_parse_loop_limits": module("lightning.pytorch.loops.utilities"),
     "_parser": lambda: importlib.import_module("lightning.pytorch.cli").LightningCLI,

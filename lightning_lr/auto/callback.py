@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from lightning.pytorch import LightningModule, Trainer
 from typing_extensions import override
 
-from lightning_lr.auto import choice
+from lightning_lr.auto import choice, own_writers
 from lightning_lr.auto.choice import Choice
 from lightning_lr.control.auto_peak import AutoPeak
 from lightning_lr.control.history import Event
@@ -20,7 +20,7 @@ from lightning_lr.trainer.copies import Copies
 from lightning_lr.trainer.fit.coordinator import Coordinator
 from lightning_lr.trainer.options import RuleSpec, specs_in
 from lightning_lr.trainer.recovery import DivergenceRecovery
-from lightning_lr.trainer.reporter import say
+from lightning_lr.trainer.reporter import say, warn
 from lightning_lr.trainer.trials import in_trial
 
 if TYPE_CHECKING:
@@ -55,6 +55,8 @@ class AutoLR(Copies, RuleChooser):
         True
     """
 
+    state_key = "AutoLR"
+
     def __init__(
         self,
         peak: float | Literal["auto"] | AutoPeak | None = "auto",
@@ -65,9 +67,6 @@ class AutoLR(Copies, RuleChooser):
         self.peak = peak
         self.recovery = checks.flag("recovery", recovery)
         self.replace_scheduler = checks.flag("replace_scheduler", replace_scheduler)
-        self._forget_the_fit()
-
-    def _forget_the_fit(self) -> None:
         self._choice: Choice | None = None
         self._rule: ScheduleCallback | None = None
         self._recovery: DivergenceRecovery | None = None
@@ -104,15 +103,14 @@ class AutoLR(Copies, RuleChooser):
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        """Go first among the callbacks, and take away those that it added to an earlier fit."""
+        """Go first among the callbacks, and take away the rule that it added to an earlier fit."""
         if stage != "fit":
             return
         other_callbacks.put_first(trainer, self)
-        for callback in filter(None, (self._rule, self._recovery)):
-            other_callbacks.remove(trainer, callback)
-        earlier = self._choice if trainer.global_step else None
-        self._forget_the_fit()
-        self._choice = earlier
+        if self._rule is not None:
+            other_callbacks.remove(trainer, self._rule)
+        self._rule = None
+        self._choice = self._choice if trainer.global_step else None
         if self._wants_a_search(trainer) and _refusal(on_demand("tuning.support").check, trainer, "") is None:
             on_demand("tuning.auto").prepare(trainer)
 
@@ -132,12 +130,8 @@ class AutoLR(Copies, RuleChooser):
         if self._stays_out(trainer) or any(spec.rule.sets_rate for _, spec in specs_in(trainer)):
             self._say_why_it_stays_out()
             return
-        groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
-        if not groups or kinds.is_a_placeholder(groups, pl_module):
-            say("AutoLR adds nothing, since no optimizer of the Trainer's trains this module.")
-            return
-        if reason := _refusal(other_schedulers.refuse_deepspeeds_own, trainer):
-            say(f"AutoLR adds nothing. {reason}")
+        if (reason := _reason_to_add_nothing(trainer)) is not None:
+            self._say_that_it_adds_nothing(trainer, reason)
             return
         probe.require("AutoLR", trainer)
         loaded = internals.loaded_checkpoint(trainer)
@@ -146,17 +140,25 @@ class AutoLR(Copies, RuleChooser):
         try:
             self._add_rule(trainer, self._choice)
         except CannotFollow as error:
-            say(f"AutoLR adds nothing. {error.cause} To drop that scheduler, pass replace_scheduler=True.")
+            self._say_that_it_adds_nothing(trainer, f"{error.cause} To drop it, pass replace_scheduler=True.")
             return
         self._add_recovery(trainer, loaded)
         added = [repr(self._rule).replace("(schedule=", "("), *["DivergenceRecovery()"] * bool(self._recovery)]
         say(f"{self._choice.reason}, so AutoLR uses callbacks=[{', '.join(added)}]")
+        if self._choice.kind == "known_length" and other_callbacks.max_time(trainer) is not None:
+            say("The schedule spans the Trainer's steps or epochs. If max_time is the real end, set those to -1.")
+
+    def _say_that_it_adds_nothing(self, trainer: Trainer, reason: str) -> None:
+        if isinstance(self.peak, int | float):
+            warn(trainer, f"AutoLR adds nothing, so peak={self.peak:g} has no effect. {reason}")
+        else:
+            say(f"AutoLR adds nothing. {reason}")
 
     def _add_rule(self, trainer: Trainer, chosen: Choice) -> None:
         peak = self.peak
         if self._wants_a_search(trainer):
-            if reason := _refusal(on_demand("tuning.support").check, trainer, "The search"):
-                say(f"AutoLR keeps the optimizer's rate. {reason}")
+            if reason := _refusal(on_demand("tuning.support").check, trainer, 'peak="auto"'):
+                say(f"AutoLR makes no search in this fit. {reason}")
                 peak = None
         replaces = chosen.kind != "own" and bool(trainer.lr_scheduler_configs)
         rule = ScheduleCallback(**chosen.options(), peak=peak, replace_scheduler=replaces)
@@ -169,7 +171,9 @@ class AutoLR(Copies, RuleChooser):
         self._rule = rule
 
     def _add_recovery(self, trainer: Trainer, loaded: dict[str, Any]) -> None:
-        if not self.recovery or other_callbacks.find(trainer, DivergenceRecovery) is not None:
+        present = other_callbacks.find(trainer, DivergenceRecovery)
+        self._recovery = present if present is self._recovery else None  # It may have added that to an earlier fit.
+        if not self.recovery or present is not None:
             return
         if reason := _refusal(DivergenceRecovery._check, trainer):
             say(f"AutoLR leaves recovery out. {reason}")
@@ -194,6 +198,7 @@ class AutoLR(Copies, RuleChooser):
         """Save the choice. Recovery's state goes with it, or Lightning would miss that callback at a resume."""
         if self._rule is not None and self._choice is not None:
             recovery = checkpoint["callbacks"].pop(DivergenceRecovery.state_key, None) if self._recovery else None
+            checkpoint["callbacks"][self.state_key] = {}  # So Lightning tells a user who resumes without it.
             checkpoint[CHECKPOINT_KEY] = {"choice": list(self._choice), "recovery": recovery}
 
     @override
@@ -201,6 +206,15 @@ class AutoLR(Copies, RuleChooser):
         state = checkpoint.get(CHECKPOINT_KEY, {}).get("recovery")
         if state and self._recovery is not None and trainer.state.fn == "fit":
             self._recovery.load_state_dict(state)
+
+
+def _reason_to_add_nothing(trainer: Trainer) -> str | None:
+    groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
+    if not groups or kinds.is_a_placeholder(groups, trainer.lightning_module):
+        return "The Trainer has no optimizer that trains this module."
+    if (writer := own_writers.find(trainer)) is not None:
+        return f"{writer} sets the rate by hand. To let AutoLR set it, remove that code."
+    return _refusal(other_schedulers.refuse_deepspeeds_own, trainer)
 
 
 def _refusal(check: Any, *arguments: Any) -> str | None:

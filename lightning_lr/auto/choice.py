@@ -5,17 +5,12 @@ from typing import Any, Literal, NamedTuple
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import EarlyStopping
-from lightning.pytorch.utilities import CombinedLoader
 
+from lightning_lr.auto import length
 from lightning_lr.control.cooldown import Cooldown
 from lightning_lr.optim import kinds
 from lightning_lr.schedules.decays import Constant, Linear
-from lightning_lr.trainer.adapters import internals, other_callbacks
-from lightning_lr.trainer.rehearsal import model_copy
-from lightning_lr.trainer.rehearsal.data_state import DataState
-from lightning_lr.trainer.state.parts import Moment
-from lightning_lr.trainer.state.random_state import RandomState
-from lightning_lr.trainer.workarounds import default_epochs
+from lightning_lr.trainer.adapters import other_callbacks
 
 Kind = Literal["own", "schedule_free", "early_stop", "known_length", "deadline", "request"]
 
@@ -37,7 +32,8 @@ class Choice(NamedTuple):
     """The fields are saved in checkpoints."""
 
     kind: Kind
-    warmup: int | str
+    warmup: int
+    total_steps: int | None = None  # Set if the rule could not know it.
 
     @property
     def reason(self) -> str:
@@ -45,6 +41,9 @@ class Choice(NamedTuple):
 
     def options(self) -> dict[str, Any]:
         """Return the arguments of the rule."""
+        return self._curve() | ({"total_steps": self.total_steps} if self.total_steps else {})
+
+    def _curve(self) -> dict[str, Any]:
         if self.kind == "own":
             return {}
         if self.kind == "known_length":
@@ -56,7 +55,8 @@ class Choice(NamedTuple):
 
 def choose(trainer: Trainer, saved: Choice | None, *, replace_scheduler: bool) -> Choice:
     """Return the first choice that suits the fit. A saved one stays for as long as it can be carried out."""
-    steps = trainer.strategy.broadcast(_rough_steps(trainer))
+    steps, is_counted = length.of_the_fit(trainer)
+    total_steps = int(steps) if steps and is_counted else None
     schedule_free = kinds.schedule_free(trainer.optimizers)
     suits: dict[Kind, bool] = {
         "own": bool(trainer.lr_scheduler_configs) and not replace_scheduler,
@@ -69,39 +69,10 @@ def choose(trainer: Trainer, saved: Choice | None, *, replace_scheduler: bool) -
     first = next(kind for kind, holds in suits.items() if holds)
     if saved is not None and (first != "own" or saved.kind == "own"):
         if suits.get(saved.kind):
-            return saved
+            return saved._replace(total_steps=total_steps)
         if saved.kind in _CONSTANT:
-            return Choice("request", saved.warmup)
+            return Choice("request", saved.warmup, total_steps)
     if any(each.param_groups[0].get("warmup_steps") for each in schedule_free):
-        return Choice(first, 0)
-    return Choice(first, _LONGEST_WARMUP if steps is None else min(math.ceil(steps / 20), _LONGEST_WARMUP))
-
-
-def _rough_steps(trainer: Trainer) -> float | None:
-    """Return about how many steps the Trainer's limits allow, or None if that cannot be known in advance."""
-    limits: list[float] = [trainer.max_steps] if trainer.max_steps >= 0 else []
-    epochs = trainer.max_epochs
-    if epochs is not None and 0 <= epochs < math.inf and not default_epochs.is_default(trainer, epochs):
-        limits.append(epochs * _rough_batches(trainer) / trainer.accumulate_grad_batches)
-    steps = min(limits, default=math.inf)
-    return steps if steps < math.inf else None
-
-
-def _rough_batches(trainer: Trainer) -> float:
-    if trainer.train_dataloader is not None:  # The fit has set its data up already.
-        return trainer.num_training_batches
-    limit = trainer.limit_train_batches
-    length = _length_of_the_loader(trainer) / trainer.world_size
-    return min(length, limit) if isinstance(limit, int) else length * limit
-
-
-def _length_of_the_loader(trainer: Trainer) -> float:
-    """Ask for the loader and leave no trace. Letting the loop set it up now would lose a stateful one's position."""
-    data = DataState(*internals.given_loaders(trainer), *model_copy.data_in(trainer.lightning_module))
-    with Moment(data, RandomState(trainer.strategy.root_device)):
-        loaders = internals.request_train_loader(trainer)
-        combined = loaders if other_callbacks.is_a(loaders, CombinedLoader) else CombinedLoader(loaders)
-        try:
-            return max(map(len, combined.flattened))
-        except (NotImplementedError, TypeError):
-            return math.inf
+        return Choice(first, 0, total_steps)
+    warmup = _LONGEST_WARMUP if steps is None else min(math.ceil(steps / 20), _LONGEST_WARMUP)
+    return Choice(first, warmup, total_steps)

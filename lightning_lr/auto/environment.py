@@ -40,7 +40,7 @@ def _options_in(value: str) -> dict[str, Any]:
     path = Path(value).expanduser()
     setting = f"{VARIABLE}={checks.brief(hide_in_path(value))}"
     if not os.path.isfile(path):
-        raise ValueError(f'{setting} is not valid: give "auto" or the path of a YAML file, or unset it.')
+        raise ValueError(f'{setting} is not valid: there is no such file. Give "auto" or the path of a YAML file.')
     if path.stat().st_size > MAX_FILE_SIZE:
         raise ValueError(f"{setting} is not valid: a config has at most {MAX_FILE_SIZE:,} bytes.")
     try:
@@ -74,6 +74,8 @@ class AutoFromEnvironment(AutoLR):
 class RuleFromEnvironment(RuleChooser):
     """Adds the rule of the file that the variable names."""
 
+    state_key = VARIABLE
+
     def _options(self, trainer: Trainer) -> dict[str, Any]:
         return {} if _value() in ("", "auto") or _gives_way(trainer, self) else _options_in(_value())
 
@@ -91,3 +93,8 @@ class RuleFromEnvironment(RuleChooser):
             rule = ScheduleCallback(**options)
             say(f"{VARIABLE} adds {rule!r}")
             rule._join(trainer)
+
+    @override
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if _value() and not _gives_way(trainer, self):
+            checkpoint["callbacks"][self.state_key] = {}  # So Lightning tells a user who resumes without it.

@@ -74,7 +74,11 @@ CASES = {
         lambda: ([stopper()], {"max_epochs": 10}),
         [0, 0.5, *[1] * 10, 1, 1 - 0.5**0.5],
     ),
-    "epochs of a stream": (lambda: ([], {"max_epochs": 2, "batches": streaming()}), [step / 100 for step in range(8)]),
+    "epochs of a stream": (lambda: ([], {"max_epochs": 10, "batches": streaming()}), LINEAR_40),
+    "epochs of a generator": (
+        lambda: ([], {"max_epochs": 1, "batches": (each for each in range(8))}),
+        [step / 100 for step in range(8)],
+    ),
     "its own scheduler": (lambda: ([], {"max_epochs": 2, "model": Stock(HALVING)}), [1] * 4 + [0.5] * 4),
 }
 
@@ -148,7 +152,8 @@ def test_a_second_fit_goes_on_with_one_rule():
     model, auto = Toy(), unsearched()
     trainer = fit(auto, stopper(), model=model, max_steps=4)
     trainer.fit_loop.epoch_loop.max_steps = 4
-    trainer.fit(model, loader(4), loader(1))
+    with says(r"DivergenceRecovery\(\)\]"):
+        trainer.fit(model, loader(4), loader(1))
     assert [type(each) for each in trainer.callbacks[:3]] == [AutoLR, DivergenceRecovery, ScheduleCallback]
     assert len(trainer.callbacks) == 4
     assert rates(auto, max_steps=40) == close(LINEAR_40)
@@ -183,7 +188,7 @@ def test_beside_a_rule_or_without_an_optimizer_it_adds_nothing():
         assert rates(auto, ScheduleCallback(Linear()), max_steps=4) == FALL
     model = Toy()
     model.configure_optimizers = lambda: None
-    with says("no optimizer"):
+    with says("has no optimizer"):
         assert fit(auto, model=model, max_steps=2).callbacks == [auto]
     assert (auto.rule, auto.peak_search, auto.events) == (None, None, [])
 
@@ -233,3 +238,38 @@ def test_it_opens_with_the_allow_list():
 def test_a_wrong_argument(wrong):
     with pytest.raises(ValueError, match=re.escape(next(iter(wrong)))):
         AutoLR(**wrong)
+
+
+@pytest.mark.parametrize("is_in_place", [True, False])
+def test_code_that_sets_the_rate_by_hand_is_left_alone(is_in_place):
+    class Setting(Toy):
+        def on_train_batch_start(self, *_):
+            self.trainer.optimizers[0].param_groups[0]["lr"] = 0.5 ** (self.global_step + 1)
+
+    class Halving(Toy):
+        def on_train_batch_start(self, *_):
+            for group in self.trainer.optimizers[0].param_groups:
+                group["lr"] *= 0.5
+
+    model = Halving if is_in_place else Setting
+    with says("on_train_batch_start sets the rate by hand"):
+        assert rates(AutoLR(), model=model(), max_steps=3) == [0.5, 0.25, 0.125]
+    with pytest.warns(UserWarning, match="peak=2 has no effect"):
+        fit(AutoLR(peak=2), model=model(), max_steps=1)
+
+
+def test_a_finished_run_goes_on_without_it_at_the_codes_own_rate():
+    fit(AutoLR(peak=0.5), max_steps=8).save_checkpoint("end.ckpt")
+    with pytest.warns(UserWarning, match="following callbacks.*AutoLR"):
+        assert rates(max_steps=10, ckpt="end.ckpt") == [1, 1]
+    with pytest.warns(UserWarning, match="lr was 0 and is now 0.2667"):
+        assert rates(AutoLR(peak=0.5), max_steps=16, ckpt="end.ckpt")[0] == close(0.5 * 8 / 15)
+
+
+def test_a_cached_optimizer_trains_on_after_a_finished_checkpoint_was_loaded():
+    fit(unsearched(), max_steps=8).save_checkpoint("end.ckpt")
+    model = Toy()
+    optimizer = model.configure_optimizers()
+    model.configure_optimizers = lambda: optimizer
+    fit(unsearched(), model=model, max_steps=8, ckpt="end.ckpt")
+    assert rates(unsearched(), model=model, max_steps=40) == close(LINEAR_40)

@@ -99,6 +99,8 @@ def test_a_file_with_all_four_parts(config):
         ("schedule: [", "no YAML"),
         ("schedule: Cosin", "Did you mean 'Cosine'"),
         ("schedule: Linear\nplateu: {}", "Did you mean 'plateau'"),
+        ("schedule: Linear\npeak: 0.1", "peak belongs under schedule_options"),
+        ("schedule: {class_path: Cosine, warmup: 10}", "under init_args"),
         ("schedule_options: {peak: -1}", "peak"),
         pytest.param("#" * 2**21, "at most 1,048,576 bytes", id="large"),
     ],
@@ -112,7 +114,7 @@ def test_a_wrong_file_is_refused_when_the_trainer_is_built(config, text, cause):
 @pytest.mark.parametrize("value", ["1", "Auto", "off", ".", "missing.yaml", "x" * 5000])
 def test_any_other_value_is_an_error(variable, value):
     variable(value)
-    with pytest.raises(ValueError, match='give "auto" or the path of a YAML file'):
+    with pytest.raises(ValueError, match='Give "auto" or the path of a YAML file'):
         trainer_with()
 
 

@@ -1,5 +1,6 @@
 """Serves all rules of a Trainer together, through one call of `fit`."""
 
+import contextlib
 import copy
 from collections.abc import Callable
 from typing import Any
@@ -243,5 +244,17 @@ class Coordinator:
         on_all_ranks = self.fit is not None and (self._trainer.world_size == 1 or not self._trainer.interrupted)
         place = saved.setdefault(checkpoint.HELPER_KEY, {}) if from_helper else saved["callbacks"]
         place[claim.key] = self.state_of(callback, on_all_ranks=on_all_ranks)
+        if callback._spec.origin == "companion" and not claim.rule.is_kept:  # type: ignore[attr-defined]
+            self._leave_a_usable_rate(trainer, claim, saved)
         if claim.rule.plateau is not None and claim.rule.plateau.restore_best:
             self._best_weights.save(trainer, claim.key, saved)
+
+    @staticmethod
+    def _leave_a_usable_rate(trainer: Trainer, claim: Claim, saved: dict[str, Any]) -> None:
+        """Save the code's own rates in place of a final 0, since the program may train on without a rule."""
+        slots = claim.binding.slots
+        has_ended = trainer.global_step and claim.rule.sets_rate and not any(claim.binding.written)
+        for slot in slots if has_ended else ():
+            with contextlib.suppress(LookupError, TypeError):  # A sharded strategy saves its optimizers elsewhere.
+                group = saved["optimizer_states"][slot.place[0]]["param_groups"][slot.place[1]]
+                group["lr"] = group["lr"] + slot.launched
