@@ -121,7 +121,8 @@ class Ladder:
         self._try(rung, max(harmless / margin, min(harmless, self._first)))
         steps = math.ceil(self._evidence.limits.steps_per_batch)
         self._score_untrained(rung, Rung(steps, rung.val_batches, rung.cost - rung.steps + steps))
-        if not self._evidence.learnt and rung.gain() > 0:  # A hint, which a higher peak may bear out.
+        has_a_hint = rung.gain() > 0 or (rung.has_a_score and rung.results[rung.best].loss_fell)
+        if has_a_hint and not self._evidence.learnt:  # A higher peak may bear it out.
             self._try(rung, rung.best * _FIRST_STRIDE)
 
     def _bracket(self, rung: Rung) -> None:

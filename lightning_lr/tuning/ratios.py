@@ -9,6 +9,7 @@ SHARE = 0.45  # Of the cost.
 
 _STRIDE = 4
 _TRIALS_PER_PART = 3
+_FEWEST_STEPS = 32  # Of a trial. Shorter ones favour whichever part moves the loss first.
 
 RunTrial = Callable[[float, Rung, dict[str, float]], tuple[Result, float]]
 """Takes a peak, the rung and a factor for some parts. Returns its result and its real cost."""
@@ -19,7 +20,8 @@ def _rung_for(limits: Limits, parts: int, allowed: float) -> Rung:
 
 
 def can_be_afforded(limits: Limits, parts: int) -> bool:
-    return parts > 1 and _rung_for(limits, parts, SHARE * limits.allowed).steps >= TRUSTED_TRIAL
+    steps = _rung_for(limits, parts, SHARE * limits.allowed).steps
+    return parts > 1 and steps >= max(min(_FEWEST_STEPS, limits.run_steps), TRUSTED_TRIAL)
 
 
 def search(evidence: Evidence, peak: float, parts: list[str], allowed: float, run_trial: RunTrial) -> dict[str, float]:
