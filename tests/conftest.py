@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import sys
 import types
@@ -19,6 +20,13 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _quick_collections():
+    """A full collection takes a third of a second with all that the tests import, and many tests cause one."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

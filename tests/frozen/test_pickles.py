@@ -95,9 +95,18 @@ def test_a_copy_takes_up_a_group_that_was_added_since_the_last_step():
 def test_another_process_finds_the_users_function():
     """There, no schedule has been built from the function yet."""
     torch.save(pickles.build("function"), "new.pt")
-    for path in ("new.pt", DATA / "version_1/pickles/function.pt", DATA / "version_2/pickles/function.pt"):
-        program = f"import torch; s = torch.load('{path}', weights_only=False); s.step(); print(s.get_last_lr()[0])"
-        assert float(python("-c", program).stdout) == close(1 / 11)
+    paths = "new.pt", DATA / "version_1/pickles/function.pt", DATA / "version_2/pickles/function.pt"
+    program = """
+import os, sys, torch, lightning
+for path in sys.argv[1:]:
+    if not os.fork():
+        scheduler = torch.load(path, weights_only=False)
+        scheduler.step()
+        print(scheduler.get_last_lr()[0], flush=True)
+        os._exit(0)
+    os.wait()
+"""
+    assert list(map(float, python("-c", program, *paths).stdout.split())) == close([1 / 11] * 3)
 
 
 @pytest.mark.parametrize(

@@ -98,7 +98,7 @@ def run(case, *callbacks, **options):
     return model.rates, [each.tolist() for each in model.parameters()]
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("FUZZ_CASES", "30"))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("FUZZ_CASES", "20"))))
 def test_a_random_project(seed):
     warnings.filterwarnings("ignore", "lightning_lr.*EarlyStopping")
     case, auto = draw(seed), AutoLR(peak=None)

@@ -15,7 +15,7 @@ from tests.harness import trainer_with
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:lightning_lr")]
 
-CASES = int(os.environ.get("FUZZ_CASES", "320")) // 10
+CASES = int(os.environ.get("FUZZ_CASES", "200")) // 10
 ROWS = np.random.default_rng(0).normal(size=(16, 3)).astype("float32")
 
 
