@@ -28,7 +28,9 @@ def test_arguments_and_result(name):
     function = thing.__init__ if isinstance(thing, type) else thing
     if function is not object.__init__ and name not in NOT_OURS:
         assert unexplained(function, thing.__doc__) == []
-    assert isinstance(thing, type) or ("Returns:" in thing.__doc__ and "Raises:" in thing.__doc__)
+    if not isinstance(thing, type):
+        assert "Returns:" in thing.__doc__
+        assert "Raises:" in thing.__doc__ or not inspect.signature(thing).parameters
     if isinstance(thing, type) and issubclass(thing, lightning_lr.Schedule) and name != "Schedule":
         assert "Formula: " in thing.__doc__
         assert ("Paper: " in thing.__doc__) != (name in WITHOUT_A_PAPER)

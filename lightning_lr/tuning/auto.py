@@ -148,8 +148,9 @@ class _Defence:
         assert choice.search is not None
         start = choice.search.start
         message = f"The run's first step is not that of the trials, so the peak stays at {start:.3g}: {difference}."
-        warn(self._trainer, f"{message} {remedy}")
-        warnings = [*choice.search.warnings, f"{message} {remedy}"]
+        warning = f"{message} {remedy}"
+        warn(self._trainer, warning)
+        warnings = [*choice.search.warnings, warning]
         changes = {"peaks": {}, "peak": start, "applied": False, "verdict": "unstable", "good_range": (start, start)}
         search = dataclasses.replace(choice.search, warnings=warnings, **changes)  # type: ignore[arg-type]
         return PeakChoice.of_search(search, self._trainer.lightning_module)

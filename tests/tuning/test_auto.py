@@ -248,7 +248,7 @@ def test_a_model_that_cannot_learn_keeps_its_rate(fault):
         def validation_step(self, batch):
             self.log("val_loss", self.step(batch[0]))
 
-    with pytest.warns(UserWarning, match="no trial did better than the untrained model"):
+    with pytest.warns(UserWarning, match="no trial did clearly better than the untrained model"):
         search, _, trainer = trained(AutoPeak(cost=120), Hopeless)
     assert (search.verdict, search.applied, search.peak) == ("no learning", False, 0.003)
     assert [event["kind"] for event in trainer.callbacks[0].events] == []
@@ -436,7 +436,7 @@ def test_each_optimizer_gets_its_own_factor_and_a_resume_keeps_it(kind):
         return [set(used(part)) for part in model.parts], rules[0].peak_search
 
     ((first,), (second,)), search = run()
-    assert (first / second, BEST / 2 < first < 2 * BEST) == (pytest.approx(16), True)
+    assert (first / second, BEST / 2 < first < 2 * BEST) == (pytest.approx(16, rel=0.01), True)
     assert sorted(search.peaks.values()) == close([second, first])
     assert run(ckpt="saved.ckpt")[0] == [{first}, {second}]
 

@@ -139,7 +139,8 @@ class RecoveryRunner:
         self._warn_if_worse_than_at_first(counts.rewinds > 0)
 
     def _warn_if_worse_than_at_first(self, was_rewound: bool) -> None:
-        level = self._detector.final_level
+        is_automatic = self._trainer.lightning_module.automatic_optimization  # Then replays have cleared any skips.
+        level = self._detector.level if is_automatic else self._detector.final_level
         first = self._detector.very_first_loss
         is_explained = self._detector.highest_cleared is not None or not self._inspector.can_replay
         is_explained |= self._options.rewind_on_loss is False

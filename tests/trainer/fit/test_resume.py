@@ -350,7 +350,7 @@ def test_no_jump_is_told_where_a_stock_scheduler_had_the_same_curve():
 def test_manual_optimization_keeps_its_unit_under_another_limit(saved_under, resumed_under, unit, expected, said):
     path = checkpoint_at(4, ScheduleCallback(Exponential(0.5)), model=cases.Manual(), **saved_under)
     assert rates(ScheduleCallback(Exponential(0.5)), model=cases.Manual(), ckpt=path, **resumed_under) == expected
-    assert f"a step is {unit}" in said[-1]
+    assert f"a step is {unit}" in [line for line in said if "a step is" in line][-1]
 
 
 def test_a_curve_in_global_steps_still_ends_with_a_run_in_epochs():

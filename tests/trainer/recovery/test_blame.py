@@ -118,7 +118,7 @@ def test_a_loss_that_rises_as_its_targets_do_is_no_blow_up(has_target):
 class Strict(Network):
     def training_step(self, batch):
         inputs = self.inputs(batch)
-        loss = -torch.distributions.Normal(self.layers(inputs), 1).log_prob(inputs[:, :1]).mean()
+        loss = -torch.distributions.Normal(self.layers(inputs), 1, validate_args=True).log_prob(inputs[:, :1]).mean()
         if not self.automatic_optimization:
             self.optimizers().zero_grad()
             self.manual_backward(loss)

@@ -266,7 +266,8 @@ def test_sparse_gradients():
     assert model.table.weight.isfinite().all()
 
 
-@pytest.mark.parametrize("rules", [[], [{"hyperparameter": "dampening", "peak": 0.5}]])
+@pytest.mark.filterwarnings("ignore:lightning_lr. momentum has a peak of 0")
+@pytest.mark.parametrize("rules", [[], [{"hyperparameter": "momentum"}]])
 def test_it_works_without_a_rule_on_the_rate_also_after_a_resume(rules):
     def run(*more, **options):
         own = (ScheduleCallback(**each) for each in rules)
