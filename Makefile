@@ -87,6 +87,12 @@ pictures: .venv/has-plot
 	.venv/bin/python $(INSTALL) --no-deps timm
 	touch $@
 
+# One call of pip for all that CI needs.
+.venv/has-all: pyproject.toml
+	test -x .venv/bin/python || $(PYTHON) -m venv .venv
+	.venv/bin/python $(INSTALL) "$(TORCH)" --editable ".[test,lint,docs]"
+	touch .venv/has-test .venv/has-lint .venv/has-docs $@
+
 .venv/has-%: pyproject.toml
 	test -x .venv/bin/python || $(PYTHON) -m venv .venv
 	.venv/bin/python $(INSTALL) "$(TORCH)"
