@@ -1,6 +1,7 @@
 """Builds the manual as a site: `make docs`. Every warning is an error there."""
 
 import importlib
+import re
 
 from sphinx.util import logging
 
@@ -34,5 +35,14 @@ def report_missing_entries(app, environment):
                 logging.getLogger(__name__).warning(f"{module}.{name} has no entry in reference.md")
 
 
+def take_the_methods_in(app, page, source):
+    """They lie beside the benchmarks, outside the site's folder."""
+    if page == "benchmarks":
+        text = (app.srcdir.parent / "benchmarks" / "README.md").read_text()
+        source[0] = re.sub(r"\]\((\w+\.py)\)", r"](../benchmarks/\1)", text).replace("../docs/", "")
+    source[0] = source[0].replace("(../benchmarks/README.md", "(benchmarks.md")
+
+
 def setup(app):
+    app.connect("source-read", take_the_methods_in)
     app.connect("env-check-consistency", report_missing_entries)
