@@ -10,6 +10,8 @@ FRAMEWORKS = chemprop darts einops neuralforecast optuna peft pytorch-forecastin
 INSTALL = -m pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 PYTEST = -m pytest -q -n 2 --dist loadgroup
+# The tests with two ranks spend half of their time waiting, so a third worker helps even on two cores.
+ALL_TESTS = $(PYTEST) -n 3
 
 .PHONY: demo test test-fast fuzz lint docs test-oldest test-deepspeed test-third-party bench bench-cooldown bench-early-stop bench-recovery bench-peak bench-frameworks pictures
 
@@ -17,7 +19,7 @@ demo: .venv/has-examples
 	.venv/bin/python examples/digits.py
 
 test: .venv/has-test .venv/has-timm
-	.venv/bin/python $(PYTEST)
+	.venv/bin/python $(ALL_TESTS)
 	.venv/bin/python $(PYTEST) tests/second_device
 
 test-fast: .venv/has-test .venv/has-timm
@@ -39,7 +41,7 @@ test-oldest:
 	$(PYTHON) -m venv .venv-oldest
 	.venv-oldest/bin/python $(INSTALL) $(OLDEST) --editable ".[test]"
 	.venv-oldest/bin/python $(INSTALL) --no-deps timm
-	.venv-oldest/bin/python $(PYTEST)
+	.venv-oldest/bin/python $(ALL_TESTS)
 	.venv-oldest/bin/python $(PYTEST) -rs tests/second_device
 
 # DeepSpeed on the CPU. It compiles one operator, so it needs a C++ compiler.

@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from tests.at_start import sitecustomize  # noqa: F401
 from tests.harness import printed
 
 settings.register_profile(

@@ -3,6 +3,7 @@ import inspect
 import pickle
 import re
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -62,13 +63,16 @@ class Tenth(LearningRateDecay):
 def run(*arguments, steps=10, model=Model, cls=ScheduleCLI, command="fit", **options):
     limit = [f"--trainer.max_steps={steps}"] if steps else []
     defaults = QUIET | {"enable_checkpointing": False}
-    return cls(
-        model,
-        args=[command, *limit, *arguments],
-        trainer_defaults=defaults,
-        save_config_kwargs={"overwrite": True},
-        **options,
-    )
+    # Most of the time goes into a parser for each subcommand.
+    needed = {name: skipped for name, skipped in LightningCLI.subcommands().items() if name in ("fit", command)}
+    with mock.patch.object(LightningCLI, "subcommands", staticmethod(needed.copy)):
+        return cls(
+            model,
+            args=[command, *limit, *arguments],
+            trainer_defaults=defaults,
+            save_config_kwargs={"overwrite": True},
+            **options,
+        )
 
 
 def rates(*arguments, **options):

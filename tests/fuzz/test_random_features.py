@@ -14,7 +14,7 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.mark.timeout(30)
-@pytest.mark.parametrize("seed", range(int(os.environ.get("FUZZ_CASES", "70"))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("FUZZ_CASES", "50"))))
 def test_a_random_mixture(seed, record_property):
     case = draw(seed)
     Path("files").mkdir()

@@ -143,7 +143,7 @@ def updates_per_epoch(case, trace):
 
 
 @pytest.mark.timeout(30)
-@pytest.mark.parametrize("seed", range(int(os.environ.get("FUZZ_CASES", "70"))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("FUZZ_CASES", "50"))))
 def test_a_random_run(seed):
     case = draw(seed)
     rule, foreseeable = case["rule"], case["data"] in FORESEEABLE

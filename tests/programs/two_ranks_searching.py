@@ -52,8 +52,8 @@ class Reporting(Scored):
         report(f"{self.kind}_{'auto' if search else 'given'}", self.global_rank, result)
 
 
-def run_auto(kind):
-    for peak in (AutoPeak(cost=60), None):
+def run_auto(kind, also_given=True):
+    for peak in (AutoPeak(cost=60), *[None] * also_given):
         seed_everything(0)
         peak = peak or json.loads(Path(f"{kind}_auto.rank0.json").read_text())["peak"]
         strategy = ModelParallelStrategy(2, 1) if kind == "fsdp2" else kind
@@ -98,7 +98,7 @@ def process_groups_of_find_peak():
 
 
 if __name__ == "__main__" and sys.argv[1:] == ["spawn"]:
-    run_auto("ddp_spawn")
+    run_auto("ddp_spawn", also_given=False)
 elif __name__ == "__main__":
     warnings.simplefilter("ignore")
     for kind in ("ddp", *["fsdp2"] * SHARDS_ON_CPU):

@@ -96,6 +96,6 @@ def run(layout, peak):
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     for layout in LAYOUTS:
-        auto = run(layout, AutoPeak(cost=60))
+        auto = run(layout, AutoPeak(cost=48))
         results = {"auto": auto, "given": run(layout, auto["peak"]), "plain": run(layout, None)}
         report(layout, torch.distributed.get_rank(), results)

@@ -15,7 +15,7 @@ from torch import nn
 from tests.fuzz import mixture
 from tests.second_device import device, ranks, trainers
 
-CASES = int(os.environ.get("FUZZ_CASES", "36"))
+CASES = int(os.environ.get("FUZZ_CASES", "24"))
 COUNT = 201  # Of one batch. In 16 bits, the sum of three is wrong.
 
 

@@ -228,7 +228,7 @@ def test_all_ranks_find_one_peak_and_the_search_leaves_nothing_behind(searching,
 @pytest.mark.parametrize("kind", ["ddp", "ddp_spawn", pytest.param("fsdp2", marks=sharding)])
 def test_peak_auto_trains_as_the_found_peak_does(searching, kind, tmp_path):
     results = launched(tmp_path, "spawn", program="two_ranks_searching.py") if kind == "ddp_spawn" else searching
-    auto, given = (results(f"{kind}_{name}") for name in ("auto", "given"))
+    auto, given = results(f"{kind}_auto"), searching(f"{kind.removesuffix('_spawn')}_given")
     assert auto["peak"] != 0.01
     assert auto["weights"] == given["weights"]
 
