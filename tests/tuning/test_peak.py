@@ -49,7 +49,7 @@ class KnownSteps(Steps):
     """Its val_loss is least where the first group's highest rate was BEST. `runs` has each trained copy's optimizer."""
 
     def build(self, peaks=(1.0,), metric=None):
-        super().build(peaks, metric or (lambda m: 1 + math.log(max(used(m.trainer.optimizers[0])) / BEST) ** 2))
+        super().build(peaks, metric or (lambda m: 1 + math.log(max(used(m.trainer.optimizers[0]) or [1]) / BEST) ** 2))
         self.runs, self.validated = Shared(), Shared()
 
     def training_step(self, batch, batch_idx):

@@ -8,6 +8,7 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
 
 from lightning_lr import (
+    AutoLR,
     Cooldown,
     DivergenceRecovery,
     Linear,
@@ -115,6 +116,14 @@ REFUSED = {
 def test_what_needs_the_optimizers_state_is_refused(feature):
     with pytest.raises(ValueError, match=f"{feature}.* does not work under"):
         rates(2, *REFUSED[feature](), max_steps=4)
+
+
+@STAGES
+def test_autolr_keeps_its_schedule_and_says_what_it_leaves_out(stage, said):
+    expected = [0, 0.5, *(1 - step / 38 for step in range(38))]
+    assert rates(stage, AutoLR(), every_step(), max_steps=40) == expected
+    assert any("does not work under" in line for line in said)
+    assert rates(stage, AutoLR(), ckpt="steps/step=3.ckpt", max_steps=40) == expected[3:]
 
 
 def test_find_peak_is_refused():

@@ -18,7 +18,20 @@ from lightning_lr import (
     ScheduledLR,
     preview,
 )
-from tests.harness import SGD, Stream, Toy, at_step, close, every_step, fit, loader, rates, trainer_with, used
+from tests.harness import (
+    LIGHTNING,
+    SGD,
+    Stream,
+    Toy,
+    at_step,
+    close,
+    every_step,
+    fit,
+    loader,
+    rates,
+    trainer_with,
+    used,
+)
 from tests.trainer.recovery.runs import spoil
 from tests.tuning.test_peak import BEST, Known
 
@@ -116,7 +129,8 @@ def test_checkpoints_pass_between_stock_lightning_and_the_rule(case):
     stock = both_groups(every_step("stock"), case=case)
     both_groups(ScheduleCallback(), every_step("ours"), case=case)
     assert flat(both_groups(ScheduleCallback(), case=case, ckpt="stock/step=7.ckpt")) == close(flat(stock, 7))
-    assert flat(both_groups(case=case, ckpt="ours/step=7.ckpt")) == close(flat(stock, 7))
+    if LIGHTNING.release >= (2, 5):  # Before that, stock Lightning repeats a batch at such a resume.
+        assert flat(both_groups(case=case, ckpt="ours/step=7.ckpt")) == close(flat(stock, 7))
 
 
 @pytest.mark.parametrize("case", ["by epoch", "one cycle", "noam", "timm by epoch"])

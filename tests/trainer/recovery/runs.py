@@ -77,7 +77,8 @@ def spoil(step):
 
 def everything(trainer):
     tensors = [t for t in trainer.lightning_module.state_dict().values() if isinstance(t, torch.Tensor)]
-    return [t.tolist() for t in (*tensors, *(t for s in trainer.optimizers[0].state.values() for t in s.values()))]
+    states = sorted(trainer.optimizers[0].state_dict()["state"].items())
+    return [t.tolist() for t in (*tensors, *(t for _, state in states for t in state.values()))]
 
 
 def recorded(read=everything):

@@ -2,7 +2,7 @@ import pytest
 import torchmetrics
 
 from lightning_lr import Plateau, ScheduleCallback
-from tests.harness import Toy, every_step, fit, rates, says
+from tests.harness import Toy, every_step, fit, needs_lightning, rates, says
 
 LOSSES = [9, 9, 9, 9, 2, 2, 12, 12, 5, 5, 5, 5]  # The means of the epochs are 9, 7 and 5.
 OPTIONS = {"val": None, "max_epochs": 3}
@@ -25,6 +25,7 @@ def rule():
     return ScheduleCallback(plateau=Plateau("mean", mode="min", patience=0))
 
 
+@needs_lightning("2.5")
 def test_stock_lightning_loses_the_first_batches():
     fit(every_step(), model=Logging(), **OPTIONS)
     assert fit(model=Logging(), ckpt="steps/step=6.ckpt", val=None, max_epochs=2).callback_metrics["mean"] == 12
