@@ -9,7 +9,7 @@ import torchmetrics
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 
-from lightning_lr import AutoPeak, DivergenceRecovery, Linear, Plateau, ScheduleCallback, find_peak, in_trial
+from lightning_lr import AutoLR, AutoPeak, DivergenceRecovery, Linear, Plateau, ScheduleCallback, find_peak, in_trial
 from lightning_lr.trainer.adapters import ranks as our_ranks
 from tests.harness import every_step, fit, loader, trainer_with
 from tests.second_device import device, ranks, trainers
@@ -53,6 +53,19 @@ def test_a_search_with_dropout_has_a_result_and_leaves_no_trace(precision):
     search, weights = run(AutoPeak(cost=100))
     assert search.applied
     assert run(search.peak) == (None, weights)
+
+
+@pytest.mark.filterwarnings("ignore:lightning_lr")
+def test_autolr_trains_as_the_explicit_callbacks_do():
+    def weights(*callbacks):
+        model = Dropping()
+        with device.watch(refuse_float64=True):
+            fit(*callbacks, model=model, batches=40, max_epochs=1, **trainers.options())
+        return [each.tolist() for each in model.parameters()]
+
+    found = weights(auto := AutoLR())
+    assert auto.peak_search.trials
+    assert found == weights(ScheduleCallback(Linear(warmup="5%"), peak=auto.peak_search.peak), DivergenceRecovery())
 
 
 @pytest.mark.filterwarnings("ignore:lightning_lr")
