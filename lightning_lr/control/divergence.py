@@ -214,7 +214,8 @@ class DivergenceDetector:
             detector.norms[each.count(0)] = Norms(each.numbers(1), each.numbers(2), each.number(3))
         for name in ("best", "highest_cleared"):
             setattr(detector, name, saved.number(name, -math.inf) if saved.is_set(name) else None)
-        detector.very_first_loss = saved.optional("very_first_loss", saved.number, -math.inf) or detector.first_loss
+        very_first = saved.optional("very_first_loss", saved.number, -math.inf)
+        detector.very_first_loss = detector.first_loss if very_first is None else very_first
         detector.meets_garbage = bool(saved.optional("meets_garbage", saved.of_type, bool))
         detector.garbage_loss = saved.optional("garbage_loss", saved.number, -math.inf)
         detector.cleared = saved.count("cleared")

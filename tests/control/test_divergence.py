@@ -86,3 +86,11 @@ def test_a_comparison_leaves_bad_batches_out():
 )
 def test_lost_progress_from_a_first_loss_of_4(present, saved, best_then, leapt, lost):
     assert has_lost_its_progress(Comparison(present, saved, False), 4, best_then, leapt) == lost
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_any_history_is_saved_whole_also_with_losses_of_zero(seed):
+    draw, detector = random.Random(seed), DivergenceDetector()
+    for _ in range(30):
+        detector.count_loss(draw.choice([0.0, 0.0, -1.0, 2.0, INF]))
+        assert DivergenceDetector.from_dict(detector.to_dict()) == detector

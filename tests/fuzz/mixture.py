@@ -153,7 +153,8 @@ class Run:
             warnings.simplefilter("always")
             fit(in_every_hook(self.observe), *callbacks, model=model, batches=None, val=None, **options, **hardware)
         self.rates = model.rates
-        assert [warning for warning in told(caught) if not any(words in warning for words in EXPECTED)] == []
+        unexpected = [warning for warning in told(caught) if not any(words in warning for words in EXPECTED)]
+        assert not unexpected, unexpected
 
     def observe(self, hook, trainer, module, args):
         weights = [weight.tolist() for weight in module.weights]
