@@ -33,7 +33,7 @@ class BudgetClock:
         if budget is None and shared is not None and knows_its_past and _can_follow(rule, run, shared):
             budget = shared
         self.meter = _on_max_time(trainer, rule, run) if budget is None else Meter(trainer, budget)
-        self._at_start = Progress()
+        self._first_step: float = 0
         self._after_first_update: Progress | None = None
 
     def run(self, run: Run) -> Run:
@@ -43,7 +43,7 @@ class BudgetClock:
         """Return the progress at the start of the fit. A run that did not count cannot say what it has consumed."""
         if self.meter is not None:
             progress = replace(progress, consumed=self._consumed_before(self.meter, progress.step))
-        self._at_start = replace(progress)
+        self._first_step = progress.step
         return progress
 
     def _consumed_before(self, meter: Meter, step: float) -> float:
@@ -96,9 +96,9 @@ class BudgetClock:
             return _per_step_between(first, progress)
         if meter.unit == "second":  # The time of a first step says nothing of the others.
             return None
-        if first is not None:
-            return _per_step_between(self._at_start, first)
-        return meter.mean_batch * self._trainer.accumulate_grad_batches
+        # The progress of one update is no guide: after a resume, it may only catch up with an estimate.
+        steps = 1 if first is None else first.step - self._first_step
+        return meter.mean_batch * self._trainer.accumulate_grad_batches / steps
 
     def check_limits(self, limits: Run, progress: Progress) -> None:
         """Tell of a Trainer that will not stop where the budget is spent. Call it after the first batch."""
