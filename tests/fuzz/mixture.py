@@ -24,6 +24,7 @@ if LIGHTNING.release < (2, 5):  # It may drop the batch within which it saved.
     SAVING_HOOKS = [name for name in SAVING_HOOKS if name.startswith("on_validation") or name.endswith("_end")]
 # None of these excuses a rate.
 EXPECTED = ("The cooldown is cut to", "never got a reading")
+WITH_DROPOUT = ("The run ends worse than it began",)  # Its noise is larger than what so few steps gain.
 
 
 def draw(seed):
@@ -153,7 +154,8 @@ class Run:
             warnings.simplefilter("always")
             fit(in_every_hook(self.observe), *callbacks, model=model, batches=None, val=None, **options, **hardware)
         self.rates = model.rates
-        unexpected = [warning for warning in told(caught) if not any(words in warning for words in EXPECTED)]
+        expected = EXPECTED + WITH_DROPOUT * case.get("dropout", False)
+        unexpected = [warning for warning in told(caught) if not any(words in warning for words in expected)]
         assert not unexpected, unexpected
 
     def observe(self, hook, trainer, module, args):
@@ -198,7 +200,7 @@ class Run:
             if trainer.is_global_zero:
                 shutil.copytree("files", "saved files")
             so_far = feature_oracle.Run(self.case, self.trace)
-            has_room = so_far.total - so_far.clock > (18 if self.case["budget"] else 2)
+            has_room = so_far.total - so_far.clock > (18 if self.case["budget"] else 2) and not trainer.should_stop
             restart = self.case["restart"] and has_room and not any(rule.cooldown for rule in so_far.rules)
             self.saved = {"trace": list(self.trace), "max_epochs": trainer.max_epochs, "restart": restart}
 

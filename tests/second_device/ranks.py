@@ -3,20 +3,25 @@
 They share the global random generators, so give them models and data that draw no random numbers.
 """
 
+import contextlib
 import datetime
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
+from lightning.fabric.utilities.data import _replace_dunder_methods
+from lightning.pytorch.trainer.connectors import data_connector
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
 from tests.second_device.device import NAME, install, is_ours, on_host, wait, watches
 
 BACKEND = "secondccl"
+_LOADER_LOCK = threading.RLock()
 
 
 class DeviceOnlyGroup(dist.ProcessGroup):
@@ -69,6 +74,14 @@ for _name in ("allreduce", "broadcast", "allgather", "gather", "scatter", "reduc
     setattr(DeviceOnlyGroup, _name, lambda self, *args, _name=_name, **kwargs: self._run(_name, *args, **kwargs))
 
 
+@contextlib.contextmanager
+def _one_rank_at_a_time(*args: Any) -> Iterator[None]:
+    """Lightning patches the class `DataLoader` while it asks for a loader, which two threads cannot do at once."""
+    with _LOADER_LOCK, _replace_dunder_methods(*args):
+        yield
+
+
+@mock.patch.object(data_connector, "_replace_dunder_methods", _one_rank_at_a_time)
 def on_ranks(size: int, function: Callable[[int], Any], backend: str = BACKEND, seconds: float = 20) -> list[Any]:
     """Call `function(rank)` in one thread for each rank. Return the results, or raise the first error."""
     from torch.testing._internal.distributed.multi_threaded_pg import ThreadLocalWorld

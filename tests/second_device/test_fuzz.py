@@ -108,7 +108,8 @@ def test_on_one_rank(seed):
     assert_alike(on_device, fresh_and_resumed(case, "cpu", lambda run: [run(0, {})]))
 
 
-@pytest.mark.parametrize("seed", range(1000, 1000 + CASES // 3))
+# Case 1027 resumes a budget whose estimate had run ahead of the real count.
+@pytest.mark.parametrize("seed", sorted({*range(1000, 1000 + CASES // 3), 1027}))
 def test_on_two_ranks(seed):
     case, whole = draw(seed, 2), {"use_distributed_sampler": False}
 
